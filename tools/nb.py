@@ -1,0 +1,100 @@
+"""Edit and run notebooks from a terminal, through throw-away text copies in .edit/.
+
+open     write .edit/NAME.py from nbs/NAME.ipynb
+save     write the notebook from .edit/NAME.py, format it and export it, without running it
+run      execute the notebook in place; its figures are copied to .edit/NAME-N.png
+build    save, then run
+"""
+
+import argparse
+import base64
+import re
+import subprocess
+from pathlib import Path
+
+import jupytext
+import nbformat
+from jupytext.combine import combine_inputs_with_outputs
+from nbclient import NotebookClient
+from nbdev.config import get_config
+
+CONFIG = get_config()
+EDIT = CONFIG.config_path / ".edit"
+KERNEL = {"display_name": "Python 3", "language": "python", "name": "python3"}
+COLAB = f"""# | hide
+# | eval: false
+import sys
+
+if "google.colab" in sys.modules:
+    %pip install -q "{CONFIG.install_from}"
+""".strip()
+
+
+def open_text(path: Path) -> None:
+    """Write the notebook's text copy, without the Colab cell."""
+    nb = nbformat.read(path, as_version=4)
+    nb.cells = [cell for cell in nb.cells if "%pip install" not in cell.source]
+    nb.metadata = {"jupytext": {"notebook_metadata_filter": "-all"}}
+    jupytext.write(nb, EDIT / f"{path.stem}.py", fmt="py:percent")
+
+
+def save(path: Path) -> None:
+    """Write the notebook from its text copy, keeping cell ids and outputs, and export it."""
+    text = EDIT / f"{path.stem}.py"
+    subprocess.run(["ruff", "check", "-q", "--select", "I", "--fix", text], check=False)
+    subprocess.run(["ruff", "format", "-q", text], check=True)
+    nb = jupytext.read(text, fmt="py:percent")
+    nb.cells.insert(1, nbformat.v4.new_code_cell(COLAB))
+    if path.exists():
+        nb = combine_inputs_with_outputs(nb, nbformat.read(path, as_version=4))
+    nb.metadata = {"kernelspec": KERNEL}
+    nbformat.write(nb, path)
+    subprocess.run(["ruff", "format", "-q", path], check=True)
+    subprocess.run(["nbdev_clean", "--fname", path], check=True)
+    subprocess.run(["nbdev_export", "--path", path], check=True)
+
+
+def run(path: Path, skip: set[str]) -> None:
+    """Run the notebook in a fresh kernel; cells that `nbdev_test` skips keep their outputs."""
+    nb = nbformat.read(path, as_version=4)
+    pattern = "|".join([r"eval:\s*false", *sorted(skip)])
+    skipped = re.compile(rf"^#\s*\|\s*({pattern})\s*$", re.M | re.I)
+    for cell in nb.cells:
+        if cell.cell_type == "code" and skipped.search(cell.source):
+            cell.metadata["tags"] = ["skip-execution"]  # nbdev_clean drops it again
+    NotebookClient(
+        nb,
+        timeout=None,
+        record_timing=False,
+        store_widget_state=False,
+        coalesce_streams=True,
+        extra_arguments=["--log-level=ERROR"],
+        resources={"metadata": {"path": str(path.parent)}},
+    ).execute()
+    nbformat.write(nb, path)
+    subprocess.run(["nbdev_clean", "--fname", path], check=True)
+    outputs = [output for cell in nb.cells for output in cell.get("outputs", [])]
+    figures = [o.data["image/png"] for o in outputs if "image/png" in o.get("data", {})]
+    for number, figure in enumerate(figures, 1):
+        (EDIT / f"{path.stem}-{number}.png").write_bytes(base64.b64decode(figure))
+    for output in outputs:
+        print(output.get("text") or output.get("data", {}).get("text/plain", ""))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("action", choices=["open", "save", "run", "build"])
+    parser.add_argument("names", nargs="+", help="such as 01_example")
+    parser.add_argument("--flags", default="", help="also run cells with these flags")
+    args = parser.parse_args()
+    EDIT.mkdir(exist_ok=True)
+    for name in args.names:
+        notebook = CONFIG.nbs_path / f"{Path(name).name.removesuffix('.ipynb')}.ipynb"
+        if args.action == "open":
+            open_text(notebook)
+        if args.action in ("save", "build"):
+            save(notebook)
+        if args.action in ("run", "build"):
+            run(notebook, set(CONFIG.tst_flags.split()) - set(args.flags.split()))
