@@ -7,7 +7,6 @@ __all__ = ['HOST', 'DOWNLOADS', 'load_sample', 'derive_redocred40', 'Download', 
            'load_semeval', 'relation_names', 'tacred_relations', 'load_tacred']
 
 # %% ../nbs/11_datasets.ipynb #ce7e5dfb
-import gzip
 import hashlib
 import io
 import json
@@ -21,10 +20,11 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from .corpora import fewrel, tacred
 from .errors import InputError
 from .example import Example
-from .markers import semeval, untag
+from .files import pieces
+from .markers import untag
+from .readers import BadRow, scan
 
 # %% ../nbs/11_datasets.ipynb #c90b9263
 _EMBEDDED = Path(str(resources.files("cre_nb")), "data")
@@ -155,40 +155,44 @@ def fetch(name: str) -> Path:
     return path
 
 # %% ../nbs/11_datasets.ipynb #51c6385f
-def _json(path: Path) -> dict:
-    content = path.read_bytes()
-    return json.loads(gzip.decompress(content) if path.suffix == ".gz" else content)
-
-
-def _grouped(path: Path) -> list[Example]:
-    return [fewrel({**row, "relation": r}) for r, rows in _json(path).items() for row in rows]
+def _read(path: Path, format: str | None = None) -> list[Example]:
+    """Like `read`, without notes: a published corpus is not the user's to correct."""
+    rows = []
+    for row in scan(path, format=format, labelled=True):
+        if isinstance(row, BadRow):
+            raise InputError(f"{row}. Replace the file with a good copy.")
+        rows.append(row)
+    return rows
 
 
 def load_fewrel() -> list[Example]:
     """FewRel's 80 public relations of 700 rows, in file order, labelled with Wikidata ids."""
-    return _grouped(fetch("fewrel/train_wiki.json")) + _grouped(fetch("fewrel/val_wiki.json"))
+    return _read(fetch("fewrel/train_wiki.json")) + _read(fetch("fewrel/val_wiki.json"))
 
 
 def load_redocred40() -> list[Example]:
     """Re-DocRED-40's 5,688 rows, labelled with Wikidata ids."""
-    return _grouped(fetch("redocred40/redocred40.json"))
+    return _read(fetch("redocred40/redocred40.json"))
 
 
-def load_semeval(split: str) -> list[Example]:
-    """SemEval's official "train" or "test" file: nine relations and `Other`."""
+def load_semeval(split: str, directed: bool = False) -> list[Example]:
+    """SemEval's official "train" or "test" file: nine relations and `Other`, head first argument.
+
+    With `directed` it has the official task's 19 labels, and the entities stay in text order.
+    """
     name = {"train": "TRAIN_FILE.TXT", "test": "TEST_FILE_FULL.TXT"}[split]
-    lines = fetch(f"semeval2010/{name}").read_text(encoding="utf-8").splitlines()
-    return [semeval(a.split("\t")[1], b) for a, b in zip(lines[::4], lines[1::4], strict=True)]
+    return _read(fetch(f"semeval2010/{name}"), "semeval-directed" if directed else "semeval")
 
 
 def relation_names() -> dict[str, str]:
     """The readable name of each Wikidata relation id, from FewRel's list."""
-    return {key: name for key, (name, _) in _json(fetch("fewrel/pid2name.json")).items()}
+    names = json.loads("".join(pieces(fetch("fewrel/pid2name.json"), "utf-8")))
+    return {key: name for key, (name, _) in names.items()}
 
 # %% ../nbs/11_datasets.ipynb #d9064f62
 def tacred_relations() -> list[str]:
     """The 40 TACRED relations of the continual protocol, in the order that task orders index."""
-    return list(_json(_EMBEDDED / "tacred_relations.json"))
+    return list(json.loads((_EMBEDDED / "tacred_relations.json").read_bytes()))
 
 
 def load_tacred(path: str | Path | None = None) -> list[Example]:
@@ -205,4 +209,4 @@ def load_tacred(path: str | Path | None = None) -> list[Example]:
             "and test.json, or CRL's data_with_marker_tacred.json, in $CRE_DATA/tacred/, or give "
             "the data as tacred:PATH."
         )
-    return _grouped(files[0]) if files else [tacred(r) for file in official for r in _json(file)]
+    return [row for file in files or official for row in _read(file)]

@@ -22,6 +22,7 @@ from . import datasets
 from .errors import InputError, unknown
 from .example import Example
 from .labels import is_negative
+from .readers import read
 
 # %% ../nbs/12_protocol.ipynb #7c6131f9
 SEEDS = (2021, 2121, 2221, 2321, 2421)
@@ -145,8 +146,6 @@ def load_dataset(name_or_path: str | Path, split: str = "test", **read_options: 
     if isinstance(name_or_path, Path) or name not in NAMES or (path and name != "tacred"):
         if not Path(name_or_path).exists():
             raise unknown("data set or file", str(name_or_path), NAMES)
-        from cre_nb.readers import read
-
         name, by_sentence = Path(name_or_path).name, True
         train, test = split_by_sentence(read(name_or_path, **{**read_options, "labelled": True}))
     elif name == "fewrel":
