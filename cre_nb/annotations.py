@@ -13,6 +13,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from .columns import cell_text
 from .errors import InputError
 from .example import Example, Span, locate, quoted, unnamed_span
 from .files import attempt, numbered
@@ -73,6 +74,16 @@ def _unlinked(document: Document, linked: set[tuple]) -> Iterator[tuple[Span, Sp
             if gap >= 0 and (first, second) not in linked and (second, first) not in linked:
                 yield first, second
 
+# %% ../nbs/09_annotations.ipynb #506786fb
+def _resolve(document: Document, link: Link) -> tuple[Span, Span, str | None]:
+    def span(key: Hashable) -> Span:
+        entity = document.entities.get(key, f"there is no entity {quoted(key)}")
+        if not isinstance(entity, Span):
+            raise InputError(str(entity))
+        return entity
+
+    return span(link.head), span(link.tail), cell_text(link.label) or None
+
 
 def document_rows(
     document: Document, unlinked: str | None, notes: Counter[str]
@@ -80,17 +91,14 @@ def document_rows(
     """Each link's line and example, then each `unlinked` pair in a sentence, with that label."""
     seen = set()
     for link in document.links:
-        head, tail = (
-            document.entities.get(key) or InputError(f"there is no entity {quoted(key)}")
-            for key in link[:2]
-        )
-        if isinstance(head, InputError) or isinstance(tail, InputError):
-            yield link.line, head if isinstance(head, InputError) else InputError(str(tail))
-        elif (head, tail, link.label) in seen:
+        found = attempt(_resolve, document, link)
+        if isinstance(found, InputError):
+            yield link.line, found
+        elif found in seen:
             notes["Relations marked twice in one text, which were read once"] += 1
         else:
-            seen.add((head, tail, link.label))
-            yield link.line, attempt(_example, document, head, tail, link.label)
+            seen.add(found)
+            yield link.line, attempt(_example, document, *found)
     if unlinked:
         for pair in _unlinked(document, {key[:2] for key in seen}):
             yield 0, attempt(_example, document, *pair, unlinked)
@@ -199,5 +207,5 @@ def prodigy(row: dict, notes: Counter[str]) -> Document:
 
     text, relations = row["text"], row.get("relations", ())
     links = [Link(offsets(r["head_span"]), offsets(r["child_span"]), r["label"]) for r in relations]
-    keys = [*map(offsets, row.get("spans", ())), *(key for link in links for key in link[:2])]
+    keys: list = [*map(offsets, row.get("spans", ())), *(key for link in links for key in link[:2])]
     return Document(text, {key: attempt(unnamed_span, text, key) for key in keys}, links)

@@ -55,9 +55,11 @@ EXPORT_HINT = (
 )
 
 
-def missing_roles(found: Iterable[str], tagged: bool) -> list[str]:
+def missing_roles(found: Iterable[str], mapping: tuple, tagged: bool) -> list[str]:
     """The roles that a row still needs; `tagged` says that its text marks its own entities."""
     roles = set(found)
+    if absent := [f"{role} ({quoted(name)})" for role, name in mapping if role not in roles]:
+        return absent
     entities = [
         e for e in ("head", "tail") if not (e in roles or {f"{e}_start", f"{e}_end"} <= roles)
     ]
@@ -68,7 +70,7 @@ def no_column(missing: list[str], header: Iterable, export: bool = False) -> Inp
     """The error for `missing` roles; `export` says that the rows come from an annotation tool."""
     names = [name for name in header if name not in (None, "")]
     listed = ", ".join(map(quoted, names[:20])) + ", ..." * (len(names) > 20)
-    remedy = f"Rename a column, or map it, as in {missing[0]}=NAME"
+    remedy = f"Rename a column, or map it, as in {missing[0].split()[0]}=NAME"
     remedy = EXPORT_HINT if export or "annotation_id" in names else remedy
     return InputError(f"no column for {' or '.join(missing)} among: {listed or 'none'}. {remedy}")
 
@@ -99,7 +101,8 @@ def _offset(value: Any) -> int | None:
 def _entity(role: str, text: str, cells: Mapping[str, Any], notes: Counter[str]) -> Entity:
     name, start, end = cells.get(role), cells.get(f"{role}_start"), cells.get(f"{role}_end")
     if isinstance(name, dict):
-        name, start, end = name.get("text", name.get("name")), name.get("start"), name.get("end")
+        start, end = name.get("start"), name.get("end")
+        name = name.get("text", name.get("name"))
     elif isinstance(name, list | tuple) and len(name) in (2, 3):
         start, end, name = (*name, None)[:3]
     name, start, end = cell_text(name), _offset(start), _offset(end)
@@ -142,8 +145,7 @@ def keyed_example(row: Mapping, mapping: tuple, notes: Counter[str]) -> Example:
     """The example in a flat dictionary, whose keys are its columns' names."""
     header, values = tuple(row), tuple(row.values())
     cells = {role: values[place] for role, place in find_roles(header, mapping).items()}
-    if missing := missing_roles(cells, tagged=False):
-        missing = missing_roles(cells, has_tags(str(cells.get("text"))))
-    if missing:
+    tagged = "head" not in cells and has_tags(str(cells.get("text")))
+    if missing := missing_roles(cells, mapping, tagged):
         raise no_column(missing, header, export=isinstance(cells.get("relation"), list))
     return flat_example(cells, notes)

@@ -146,7 +146,7 @@ def fetch(name: str) -> Path:
                 partial = Path(scratch, path.name)
                 partial.write_bytes(_download(DOWNLOADS[name]))
                 partial.replace(path)
-        except (OSError, ValueError) as error:
+        except (LookupError, OSError, TypeError, ValueError) as error:
             reason = str(error) if type(error) is ValueError else type(error).__name__
             raise InputError(
                 f"Could not download {name} from {HOST} to {path.parent} ({reason}). Try again "
@@ -186,8 +186,11 @@ def load_semeval(split: str, directed: bool = False) -> list[Example]:
 
 def relation_names() -> dict[str, str]:
     """The readable name of each Wikidata relation id, from FewRel's list."""
-    names = json.loads("".join(pieces(fetch("fewrel/pid2name.json"), "utf-8")))
-    return {key: name for key, (name, _) in names.items()}
+    path = fetch("fewrel/pid2name.json")
+    try:
+        return {key: x[0] for key, x in json.loads("".join(pieces(path, "utf-8"))).items()}
+    except (EOFError, OSError, ValueError):
+        raise InputError(f"Cannot read {path}. Replace the file with a good copy.") from None
 
 # %% ../nbs/11_datasets.ipynb #d9064f62
 def tacred_relations() -> list[str]:

@@ -9,7 +9,7 @@ __all__ = ['Cells', 'table_rows', 'csv_cells', 'excel_cells']
 import csv
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import chain, islice
 from pathlib import Path
@@ -40,8 +40,7 @@ def _header(top: Iterable[tuple[int, Cells]], mapping: tuple) -> tuple[int, tupl
 def _check_header(
     names: tuple, roles: dict[str, int], mapping: tuple, labelled: bool, tagged: bool
 ) -> None:
-    missing = [f"{role} ({quoted(name)})" for role, name in mapping if role not in roles]
-    missing = missing or missing_roles(roles, tagged)
+    missing = missing_roles(roles, mapping, tagged)
     if missing := missing or ["relation"] * (labelled and "relation" not in roles):
         raise no_column(missing, names)
     folded = [str(name).strip().casefold() for name in names]
@@ -120,11 +119,18 @@ def csv_cells(lines: Iterator[str], mapping: tuple) -> Iterator[tuple[int, Cells
     return _cells(chain(top, lines), max(",\t;|", key=fit))
 
 # %% ../nbs/08_tables.ipynb #2ff705ee
+def _quietly(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with warnings.catch_warnings():  # They concern styles and drop-down lists, not values.
+        warnings.filterwarnings("ignore", module="openpyxl")
+        return call(*args, **kwargs)
+
+
 def _sheet_cells(sheet: Any) -> Iterator[tuple[int, Cells]]:
     from openpyxl.utils.escape import unescape
 
     sheet.reset_dimensions()  # Some programs declare a wrong size.
-    for line, row in enumerate(sheet.iter_rows(values_only=True), 1):
+    rows = sheet.iter_rows(values_only=True)
+    for line, row in enumerate(iter(lambda: _quietly(next, rows, None), None), 1):
         if line > 2**20:
             raise InputError("a sheet has more rows than Excel allows")
         yield line, [unescape(cell) if isinstance(cell, str) else cell for cell in row]
@@ -147,9 +153,7 @@ def excel_cells(
     open_zip(path).close()
     with path.open("rb") as file:
         try:
-            with warnings.catch_warnings():  # They are about styles, which are not read.
-                warnings.filterwarnings("ignore", module="openpyxl")
-                book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            book = _quietly(openpyxl.load_workbook, file, read_only=True, data_only=True)
             with closing(book):
                 sheets = {each.title: each for each in book.worksheets}
                 if sheet is not None and sheet not in sheets:
