@@ -8,6 +8,7 @@ build    save, then run
 
 import argparse
 import base64
+import os
 import re
 import subprocess
 from pathlib import Path
@@ -40,15 +41,13 @@ def open_text(path: Path) -> None:
 
 def save(path: Path) -> None:
     """Write the notebook from its text copy, keeping cell ids and outputs, and export it."""
-    text = EDIT / f"{path.stem}.py"
-    subprocess.run(["ruff", "check", "-q", "--select", "I", "--fix", text], check=False)
-    subprocess.run(["ruff", "format", "-q", text], check=True)
-    nb = jupytext.read(text, fmt="py:percent")
+    nb = jupytext.read(EDIT / f"{path.stem}.py", fmt="py:percent")
     nb.cells.insert(1, nbformat.v4.new_code_cell(COLAB))
     if path.exists():
         nb = combine_inputs_with_outputs(nb, nbformat.read(path, as_version=4))
     nb.metadata = {"kernelspec": KERNEL}
     nbformat.write(nb, path)
+    subprocess.run(["ruff", "check", "-q", "--select", "I", "--fix", path], check=False)
     subprocess.run(["ruff", "format", "-q", path], check=True)
     subprocess.run(["nbdev_clean", "--fname", path], check=True)
     subprocess.run(["nbdev_export", "--path", path], check=True)
@@ -90,6 +89,7 @@ if __name__ == "__main__":
     parser.add_argument("--flags", default="", help="also run cells with these flags")
     args = parser.parse_args()
     EDIT.mkdir(exist_ok=True)
+    os.environ["TQDM_DISABLE"] = "1"  # keeps progress bars out of the stored outputs
     for name in args.names:
         notebook = CONFIG.nbs_path / f"{Path(name).name.removesuffix('.ipynb')}.ipynb"
         if args.action == "open":
