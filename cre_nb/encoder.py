@@ -93,7 +93,7 @@ class Encoder(nn.Module):
         # On a CPU, plain 16-bit attention trains three times as fast as the fused kernel.
         plain = hardware.device.type == "cpu" and hardware.dtype != torch.float32
         options = {"attn_implementation": "eager"} if plain else {}
-        tokenizer, self.model = load_pretrained(name, dtype=torch.float32, **options)
+        tokenizer, self.model = self.load(name, dtype=torch.float32, **options)
         config, words = self.model.config, self.model.get_input_embeddings()
         if style == "markers" and words.num_embeddings < len(tokenizer) + 4:
             self.model.resize_token_embeddings(len(tokenizer) + 4, mean_resizing=False)
@@ -110,6 +110,10 @@ class Encoder(nn.Module):
         if hardware.device.type != "cuda":
             _suit_dropout(self.model)
         self.model.to(hardware.device)
+
+    def load(self, name: str, **options: Any) -> tuple[Any, Any]:
+        """The tokenizer and the model. A subclass may make its own."""
+        return load_pretrained(name, **options)
 
     def tokenize(self, examples: Sequence[Example], labels: Tensor | None = None) -> Rows:
         """`examples` as rows, with their class numbers if those are given."""

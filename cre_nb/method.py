@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import import_module
+from itertools import takewhile
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -53,10 +54,14 @@ class Learner(nn.Module):
         self.settings: Any = self.Settings.parse(settings)
         self.hardware = Hardware.choose(device, self.settings.precision)
         self.device = self.hardware.device
-        self.encoder = Encoder(encoder, self.style, self.hardware, self.settings.window)
+        self.encoder = self.make_encoder(encoder)
         if not self.settings.train_embeddings:
             model = self.encoder.model
             getattr(model, "embeddings", model.get_input_embeddings()).requires_grad_(False)
+
+    def make_encoder(self, name: str) -> Encoder:
+        """The pretrained transformer, unless a method reads its rows with something else."""
+        return Encoder(name, self.style, self.hardware, self.settings.window)
 
     def forward(self, batch: Batch) -> Tensor:
         """The features of a batch, (rows, width)."""
@@ -84,12 +89,14 @@ class Learner(nn.Module):
         epochs: int | None = None,
         plan: Sequence[np.ndarray] | None = None,
         rates: Mapping[nn.Module, float] | None = None,
+        stop: Callable[[int], bool] = lambda taken: False,
     ) -> Tensor:
         """Minimise `loss(features, batch)` over `rows`, and return each step's loss.
 
         `plan` gives each step's rows, in place of shuffled epochs. Each call has a new optimiser.
         The encoder trains at `lr` and the method's other modules at `head_lr`; `rates` changes
-        those or adds modules, and a rate of 0 holds a module fixed.
+        those or adds modules, and a rate of 0 holds a module fixed. Training ends early once
+        `stop(steps taken)` is true, and the steps left have a loss of 0.
         """
         settings, device = self.settings, self.device
         chosen = recipe(settings, len(rows), self.encoder.hidden_size)
@@ -100,10 +107,12 @@ class Learner(nn.Module):
         every = dict.fromkeys(self.children(), settings.head_lr) | {self.encoder: chosen.lr}
         every |= rates or {}
         graph = settings.graph and device.type == "cuda"
+        batches = training_batches(rows, plan, device, self.encoder.packs, graph)
+        going = takewhile(lambda taken: not stop(taken), range(len(plan)))
         with _mode(self, training=True):
             return train(
                 lambda batch: loss(self(batch), batch),
-                training_batches(rows, plan, device, self.encoder.packs, graph) if plan else [],
+                (next(batches) for _ in going),
                 len(plan),
                 {module: rate for module, rate in every.items() if rate > 0},
                 self.hardware,

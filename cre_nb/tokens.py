@@ -17,7 +17,7 @@ from .errors import InputError
 from .example import Example
 
 # %% ../nbs/22_tokens.ipynb #c4706df2
-Style = Literal["prompt", "markers"]
+Style = Literal["prompt", "markers", "plain"]
 NAME_PIECES = 8  # an entity is represented by its first few word pieces
 
 
@@ -78,10 +78,11 @@ class Marker:
         self.special = set(tokenizer.all_special_ids) - {self.unknown}
         at, hash_sign, self.stop = self.pieces([" @", " #", " ."])
         new = len(tokenizer)  # marker ids lie beyond the vocabulary, where no text can reach
-        tokens = [[[new + 1], [new]], [[new + 3], [new + 2]]]
-        self.marks = (
-            [[at, at], [hash_sign, hash_sign]] if self.prompt else tokens
-        )  # [entity][opens]
+        self.marks: list[list[list[int]]] = {  # [entity][opens]
+            "prompt": [[at, at], [hash_sign, hash_sign]],
+            "markers": [[[new + 1], [new]], [[new + 3], [new + 2]]],
+            "plain": [[[], []], [[], []]],
+        }[style]
         self.room = length - 2 - sum(len(mark) for pair in self.marks for mark in pair)
         self.room -= self.prompt * (2 * NAME_PIECES + 1 + len(self.stop))
         if self.room < 2 * NAME_PIECES:
