@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from .batches import Batch, Rows, shuffled, sorted_batches, training_batches
+from .decorrelation import decorrelation_loss
 from .encoder import DEFAULT_ENCODER, Encoder
 from .errors import InputError, unknown
 from .example import Example
@@ -95,7 +96,8 @@ class Learner(nn.Module):
 
         `plan` gives each step's rows, in place of shuffled epochs. Each call has a new optimiser.
         The encoder trains at `lr` and the method's other modules at `head_lr`; `rates` changes
-        those or adds modules, and a rate of 0 holds a module fixed. Training ends early once
+        those or adds modules, and a rate of 0 holds a module fixed. The setting `mu` adds the
+        decorrelation loss of the features. Training ends early once
         `stop(steps taken)` is true, and the steps left have a loss of 0.
         """
         settings, device = self.settings, self.device
@@ -109,9 +111,17 @@ class Learner(nn.Module):
         graph = settings.graph and device.type == "cuda"
         batches = training_batches(rows, plan, device, self.encoder.packs, graph)
         going = takewhile(lambda taken: not stop(taken), range(len(plan)))
+
+        def total(batch: Batch) -> Tensor:
+            features = self(batch)
+            value = loss(features, batch)
+            if settings.mu:
+                value = value + settings.mu * decorrelation_loss(features, batch.labels)
+            return value
+
         with _mode(self, training=True):
             return train(
-                lambda batch: loss(self(batch), batch),
+                total,
                 (next(batches) for _ in going),
                 len(plan),
                 {module: rate for module, rate in every.items() if rate > 0},

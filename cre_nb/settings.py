@@ -54,6 +54,7 @@ class Settings:
     weight_decay: float = 0.01
     clip: float | None = None  # the largest gradient norm
     schedule: bool = True  # warm the rate up, then decay it
+    mu: float = 0.0  # the weight of the class-wise decorrelation loss
     train_embeddings: bool = False
     window: int = 256  # word pieces that the encoder reads at most
     precision: Precision = "auto"
