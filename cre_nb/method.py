@@ -96,9 +96,9 @@ class Learner(nn.Module):
 
         `plan` gives each step's rows, in place of shuffled epochs. Each call has a new optimiser.
         The encoder trains at `lr` and the method's other modules at `head_lr`; `rates` changes
-        those or adds modules, and a rate of 0 holds a module fixed. The setting `mu` adds the
-        decorrelation loss of the features. Training ends early once
-        `stop(steps taken)` is true, and the steps left have a loss of 0.
+        those or adds modules, and a rate of 0 holds a module fixed. Training ends early once
+        `stop(steps taken)` is true, and the steps left have a loss of 0. The setting `mu` adds the
+        decorrelation loss of the features.
         """
         settings, device = self.settings, self.device
         chosen = recipe(settings, len(rows), self.encoder.hidden_size)
