@@ -42,7 +42,8 @@ def check_method(method: str | type[Method], **settings: Any) -> None:
         if seen == 3:
             with TemporaryDirectory() as folder:
                 save_method(scored, Path(folder))
-                loaded = load_method(Path(folder), "cpu", kind)
+                scored.encoder.save(encoder := Path(folder, "encoder"))
+                loaded = load_method(Path(folder), encoder, "cpu", kind)
             _same(scores, loaded.scores(probe), "a loaded method scores the same")
     loaded.learn(stream[-1])
     _same(scores, quiet.scores(probe), "a seed fixes the result, and scoring teaches nothing")

@@ -23,7 +23,7 @@ from .decorrelation import decorrelation_loss
 from .encoder import DEFAULT_ENCODER, Encoder
 from .errors import InputError, unknown
 from .example import Example
-from .hardware import Hardware, progress, seeded
+from .hardware import Hardware, enough_memory, progress, seeded
 from .settings import Settings as BaseSettings
 from .settings import recipe
 from .tokens import Style
@@ -36,12 +36,14 @@ _REGISTRY: dict[str, type["Method"]] = {}
 
 @contextmanager
 def _mode(module: nn.Module, training: bool) -> Iterator[None]:
-    before = module.training
+    if module.training == training:  # switching visits every layer, which one prediction would feel
+        yield
+        return
     module.train(training)
     try:
         yield
     finally:
-        module.train(before)
+        module.train(not training)
 
 # %% ../nbs/28_method.ipynb #607cc8b4
 class Learner(nn.Module):
@@ -73,7 +75,7 @@ class Learner(nn.Module):
         """`forward` (or `features`) of every row, without dropout, in fp32 on the device."""
         found = torch.empty(0, 0, device=self.device)
         bar = progress("encoding", total=len(rows))
-        with bar, _mode(self, training=False), self.hardware.autocast(cache=True):
+        with bar, enough_memory(), _mode(self, training=False), self.hardware.autocast(cache=True):
             for batch in sorted_batches(rows, self.device):
                 values = (features or self)(batch).float()
                 if not len(found):
@@ -137,6 +139,7 @@ class Method(Learner):
     """A continual learner. Subclasses that set `name` can be found by it."""
 
     name: ClassVar[str]
+    shares_rows: ClassVar[bool] = False  # whether `fit` can share a task among processes
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -150,7 +153,7 @@ class Method(Learner):
         device: str = "auto",
         **settings: Any,
     ) -> None:
-        with seeded(seed, "build"):
+        with seeded(seed, "build"), enough_memory():
             super().__init__(str(encoder), device, settings)
             self.seed, self.encoder_name = seed, str(encoder)
             self.relations: list[str] = []
@@ -174,6 +177,10 @@ class Method(Learner):
         """(rows, width) features to (rows, relations) scores. No row may depend on another."""
         raise NotImplementedError
 
+    def familiarity(self, features: Tensor, scores: Tensor) -> Tensor:
+        """How much each row looks like some known relation: minus the free energy of its scores."""
+        return scores.logsumexp(1)
+
     def freeze(self) -> None:
         """Promise that `forward` will never change again, so that features can be kept."""
         self.frozen = True
@@ -187,8 +194,9 @@ class Method(Learner):
         self.relations = list(dict.fromkeys([*self.relations, *names]))
         number = {name: index for index, name in enumerate(self.relations)}
         task = self.encoder.tokenize(examples, torch.tensor([number[name] for name in names]))
-        with seeded(self.seed, "fit", self.tasks):
+        with seeded(self.seed, "fit", self.tasks), enough_memory():
             self.fit(task)
+        self.eval()  # including any module that `fit` has made
         self.tasks, self._finished = self.tasks + 1, False
 
     def ready(self) -> None:
@@ -196,7 +204,7 @@ class Method(Learner):
         if not self.tasks:
             raise InputError("Nothing has been learned yet: call learn first.")
         if not self._finished:
-            with seeded(self.seed, "finish", self.tasks):
+            with seeded(self.seed, "finish", self.tasks), enough_memory():
                 self.finish()
             self._finished = True
 
@@ -217,7 +225,7 @@ class Method(Learner):
         features = rows if isinstance(rows, Tensor) else self.features(rows)
         if not len(features):
             return torch.empty(0, len(self.relations))
-        with torch.no_grad():
+        with torch.no_grad(), enough_memory():
             parts = [self.score(part.to(self.device)) for part in features.split(2048)]
         return torch.cat(parts).float().cpu()
 

@@ -32,14 +32,12 @@ def stored_bytes(method: Method) -> int:
 
 
 def save_method(method: Method, folder: Path) -> None:
-    """Write `method` into `folder`. An `encoder` folder that is already there is left alone."""
+    """Write all of `method` but its encoder into `folder`; `method.encoder.save` writes that."""
     method.ready()
-    if not (folder / "encoder").exists():
-        method.encoder.save(folder / "encoder")
     tensors = {key: value.detach().contiguous() for key, value in own_tensors(method).items()}
     save_file(tensors, folder / "state.safetensors")
     record = {
-        "method": method.name,
+        "method": getattr(method, "name", None),
         "encoder": method.encoder_name,
         "seed": method.seed,
         "settings": asdict(method.settings),
@@ -52,11 +50,13 @@ def save_method(method: Method, folder: Path) -> None:
     (folder / "method.json").write_text(json.dumps(record), encoding="utf-8")
 
 # %% ../nbs/29_state.ipynb #963e6e62
-def load_method(folder: Path, device: str = "auto", kind: type[Method] | None = None) -> Method:
-    """The method saved in `folder`. `kind` is its class, if that cannot be found by name."""
+def load_method(
+    folder: Path, encoder: Path, device: str = "auto", kind: type[Method] | None = None
+) -> Method:
+    """The method saved in `folder` and `encoder`. `kind` is its class, if it has no known name."""
     record = json.loads((folder / "method.json").read_text(encoding="utf-8"))
     method = find_method(kind or record["method"])(
-        str(folder / "encoder"), seed=record["seed"], device=device, **record["settings"]
+        str(encoder), seed=record["seed"], device=device, **record["settings"]
     )
     saved, built = load_file(folder / "state.safetensors"), own_tensors(method)
     if differing := saved.keys() ^ built.keys():

@@ -14,6 +14,9 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from . import ranks
 from .benchmark import Probe, run
 from .encoder import DEFAULT_ENCODER
 from .errors import InputError, unknown
@@ -39,6 +42,11 @@ def _slug(name: str) -> str:
 def default_folder(data: str, encoder: str, split: str) -> Path:
     """Where runs go when no folder is named."""
     return Path("runs", f"{_slug(Path(data).name)}-{split}-{_slug(Path(encoder).name)}")
+
+
+def _saved(folder: Path, dataset: Dataset) -> list[Result]:
+    found = (read_result(path) for path in sorted(folder.glob("*.json")))
+    return [result for result in found if result and result.dataset == dataset.name]
 
 
 def _refuse_mixing(out: Path, found: Sequence[Result], wanted: dict, settings: dict) -> None:
@@ -79,16 +87,12 @@ def sweep(
     folder.mkdir(parents=True, exist_ok=True)
     wanted = {"encoder": str(encoder), "split": dataset.split, "data_hash": dataset.digest}
     wanted |= {"task_count": count, "stop_after": min(stop_after or count, count)}
-    saved = [
-        r
-        for path in folder.glob("*.json")
-        if (r := read_result(path)) and r.dataset == dataset.name
-    ]
+    saved = _saved(folder, dataset)
     for kind in kinds:
         _refuse_mixing(folder, [r for r in saved if r.method == kind.name], wanted, parsed[kind])
     asked, log = {make().name for make in probes}, logging.getLogger("cre_nb")
     done = {
-        (result.method, result.seed): result
+        (result.method, result.seed)
         for result in saved
         if asked <= result.analysis.keys() and (last_only or None not in result.accuracy)
     }
@@ -98,11 +102,14 @@ def sweep(
         log.info("Skipping %d finished runs in %s.", len(jobs) - len(missing), folder)
     options: dict[str, Any] = {"encoder": encoder, "device": device, "probes": probes}
     options |= {"tasks": tasks, "stop_after": stop_after, "last_only": last_only}
-    for kind, seed in missing:
-        result = run(kind, dataset, seed, settings=shares[kind], **options)
+    ranks.total(torch.zeros(1))  # every rank has read the folder before any writes to it
+    for kind, seed in missing[ranks.rank() :: ranks.size()]:
+        with ranks.sharing(False):
+            result = run(kind, dataset, seed, settings=shares[kind], **options)
         result.save(folder / f"{_slug(dataset.name)}-{_slug(kind.name)}-{seed}.json")
         log.info(
             "%s, seed %d: %.1f%% in %.0f s", kind.name, seed, result.accuracy[-1], result.seconds
         )
-        done[kind.name, seed] = result
-    return [done[kind.name, seed] for kind, seed in jobs]
+    ranks.total(torch.zeros(1))
+    finished = {(result.method, result.seed): result for result in _saved(folder, dataset)}
+    return [finished[kind.name, seed] for kind, seed in jobs if (kind.name, seed) in finished]
