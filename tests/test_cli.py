@@ -1,0 +1,184 @@
+"""The command line, as users' scripts call it."""
+
+import csv
+import io
+import json
+import logging
+import subprocess
+import sys
+
+import pytest
+
+from cre_nb.cli import main
+from cre_nb.toy import toy_examples
+
+
+@pytest.fixture
+def cre(monkeypatch, capsys, tmp_path):
+    """Runs `cre` in this process, in an empty folder; gives the exit code, output and errors."""
+    monkeypatch.chdir(tmp_path)
+    log = logging.getLogger("cre_nb")
+
+    def call(*words):
+        monkeypatch.setattr(sys, "argv", ["cre", *map(str, words)])
+        monkeypatch.setattr(log, "handlers", [])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code or 0, *capsys.readouterr()
+
+    yield call
+    log.setLevel(logging.NOTSET)
+
+
+def write(path, relations, extra=(), seed=0):
+    with open(path, "w", newline="", encoding="utf-8") as file:
+        table = [
+            (e.text, e.head.text, e.tail.text, e.relation)
+            for e in toy_examples(relations, 30, seed)
+        ]
+        csv.writer(file).writerows([("Sentence", "Subject", "Object", "Label"), *extra, *table])
+    return path
+
+
+def lines(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+BAD = ("Ada left.", "Ada", "Nowhere", "left")
+
+
+@pytest.fixture
+def model(cre, tiny):
+    assert cre("learn", "model", write("jan.csv", ["founded", "leads"]), "--encoder", tiny)[0] == 0
+    return "model"
+
+
+def test_check_lists_examples_and_every_bad_row(cre):
+    good = ("Ada founded Acme.", "Acme", "Ada", "NA")
+    code, out, err = cre("check", write("a.csv", [], [good, BAD, BAD]), "--json")
+    assert code == 2 and "a.csv, line 3" in err and "a.csv, line 4" in err
+    head, tail = {"start": 12, "end": 16, "text": "Acme"}, {"start": 0, "end": 3, "text": "Ada"}
+    assert lines(out) == [{"text": good[0], "head": head, "tail": tail, "relation": "NA"}]
+    code, out, _ = cre("check", write("b.csv", [], [good]))
+    assert code == 0 and "<t>Ada</t> founded <h>Acme</h>." in out
+
+
+def test_help_and_check_do_not_load_torch(tmp_path):
+    script = (
+        "import sys; from cre_nb.cli import app\n"
+        "app(['--help'], standalone_mode=False); app(['check', sys.argv[1]], standalone_mode=False)\n"
+        "assert not {'torch', 'pandas', 'sklearn'} & set(sys.modules)"
+    )
+    path = write(tmp_path / "a.csv", ["owns"])
+    assert subprocess.run([sys.executable, "-c", script, path], capture_output=True).returncode == 0
+
+
+def test_a_file_with_a_bad_row_changes_nothing_unless_skipped(cre, model, tmp_path):
+    before = (tmp_path / model / "model.json").read_bytes()
+    code, _, err = cre("learn", model, write("feb.csv", ["owns"], [BAD]))
+    assert code == 2 and "feb.csv, line 2" in err and "--skip-bad" in err
+    assert (tmp_path / model / "model.json").read_bytes() == before
+    assert cre("learn", "new", "feb.csv")[0] == 2 and not (tmp_path / "new").exists()
+    code, out, _ = cre("learn", model, "feb.csv", "--skip-bad", "--json")
+    assert code == 0 and list(json.loads(out)["relations"]) == ["founded", "leads", "owns"]
+
+
+def test_predict_answers_every_row_in_place(cre, model):
+    code, out, _ = cre(
+        "predict", model, write("new.csv", ["leads"], [BAD], 1), "--json", "--no-reject"
+    )
+    first, *rest = lines(out)
+    assert code == 0 and (first["status"], first["relation"]) == ("error", None)
+    assert [(row["status"], row["relation"]) for row in rest] == [("ok", "leads")] * 30
+    assert [row["text"] for row in rest] == [e.text for e in toy_examples(["leads"], 30, 1)]
+
+
+def test_csv_output_cannot_run_as_a_formula(cre, model, tmp_path):
+    write("new.csv", [], [("=cmd() founded @Acme", "=cmd()", "@Acme", "")])
+    assert cre("predict", model, "new.csv", "--out", "out.csv", "--top-k", 2)[0] == 0
+    [row] = csv.DictReader(io.StringIO((tmp_path / "out.csv").read_text()))
+    assert (row["text"][:2], row["head"], row["tail"], row["tail_start"]) == (
+        "'=",
+        "'=cmd()",
+        "'@Acme",
+        "15",
+    )
+
+
+def test_evaluate_and_extract(cre, model, tmp_path):
+    _, out, _ = cre(
+        "evaluate", model, write("t.csv", ["leads", "founded"], seed=1), "--json", "--no-reject"
+    )
+    report = json.loads(out)
+    assert [report[key] for key in ("accuracy", "micro_f1", "macro_f1")] == [100] * 3
+    assert report["relations"]["leads"]["rows"] == 30
+    (tmp_path / "a.txt").write_bytes(b"It rained.\r\nBo leads Delta .")
+    (tmp_path / "names.txt").write_text("Bo\n\nDelta\n")
+    _, out, _ = cre(
+        "extract", model, "a.txt", "--entities", "names.txt", "--threshold", 0, "--json"
+    )
+    [triple] = lines(out)
+    assert triple["relation"] == "leads" and triple["head"] == {
+        "start": 12,
+        "end": 14,
+        "text": "Bo",
+    }
+
+
+def test_relations_are_edited_and_rolled_back(cre, model):
+    def listed():
+        return [
+            (r["relation"], r["status"]) for r in json.loads(cre("relations", model, "--json")[1])
+        ]
+
+    assert cre("relations", model, "--rename", "leads=heads", "--retire", "founded")[0] == 0
+    assert listed() == [("founded", "retired"), ("heads", "active")]
+    assert cre("rollback", model)[0] == 0
+    assert listed() == [("founded", "active"), ("leads", "active")]
+
+
+def test_a_users_method_runs_learns_and_loads(cre, tiny, tmp_path, own_registry):
+    (tmp_path / "mine.py").write_text(
+        "from cre_nb.methods.gaussian import Gaussian\nclass Mine(Gaussian):\n    name = 'mine'\n"
+    )
+    data, options = (
+        write("a.csv", ["owns", "leads", "sued"]),
+        ("--method", "mine.py", "--encoder", tiny),
+    )
+    code, out, _ = cre(
+        "benchmark", data, *options, "--seeds", "-1,7", "--tasks", 2, "--out", "runs"
+    )
+    assert code == 0 and "mine" in out and len(list(tmp_path.glob("runs/*.json"))) == 2
+    assert cre("learn", "m", data, *options)[0] == 0
+
+    from cre_nb import method
+
+    del method._REGISTRY["mine"]
+    assert "--method" in cre("predict", "m", data)[2]
+    assert cre("predict", "m", data, "--method", "mine.py")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("benchmark fewrell", "Did you mean 'fewrel'"),
+        ("benchmark sample --method gausian", "Did you mean 'gaussian'"),
+        ("benchmark sample --set epoch=1", "Did you mean 'epochs'"),
+        ("benchmark sample --set epochs", "key=value"),
+        ("benchmark sample --seeds a,b", "whole numbers"),
+        ("benchmark sample --device tpu", "no device 'tpu'"),
+        ("benchmark sample --analyse spectra", "Did you mean 'spectral'"),
+        ("benchmark sample --encoder ./nowhere/at/all", "Cannot load the model"),
+        ("report .", "no results"),
+        ("predict nowhere jan.csv", "no model"),
+        ("predict model nothing.csv", "no file"),
+        ("predict model jan.csv --out jan.csv", "would overwrite"),
+        ("learn . jan.csv", "not a cre_nb model"),
+        ("learn model jan.csv --method replay", "Use a new folder"),
+        ("learn model jan.csv --set shrink=3", "Use a new folder"),
+        ("extract model nothing.txt", "nothing.txt"),
+    ],
+)
+def test_bad_input_exits_with_2_and_one_line(cre, model, words, message):
+    code, out, err = cre(*words.split())
+    assert (code, out) == (2, "") and message in err and len(err.splitlines()) == 1

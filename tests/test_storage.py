@@ -1,0 +1,171 @@
+"""A saved model survives moves, kills, full disks, second writers and later releases."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from cre_nb import InputError, RelationExtractor, storage
+from cre_nb.toy import toy_examples
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+@pytest.fixture
+def saved(tiny, tmp_path):
+    model = RelationExtractor(encoder=tiny)
+    model.learn(toy_examples(["founded", "leads"]))
+    model.save(tmp_path / "model")
+    return tmp_path / "model"
+
+
+def taught(folder, relation):
+    model = RelationExtractor.load(folder)
+    model.learn(toy_examples([relation]))
+    return model
+
+
+def contents(folder):
+    return {p: p.read_bytes() for p in folder.rglob("*") if p.is_file() and ".cre-" not in p.name}
+
+
+def test_a_moved_model_needs_nothing_else(tiny, tmp_path):
+    model = RelationExtractor(encoder=shutil.copytree(tiny, tmp_path / "encoder"))
+    model.learn(data := toy_examples(["founded", "leads"], 60))
+    model.save(tmp_path / "a")
+    shutil.rmtree(tmp_path / "encoder")
+    moved = RelationExtractor.load((tmp_path / "a").rename(tmp_path / "b"), device="cpu")
+    assert [p.relation for p in moved.predict(data)] == [p.relation for p in model.predict(data)]
+
+
+def test_gaussian_saves_no_sentence_and_no_pickle(saved):
+    files = contents(saved)
+    assert {path.suffix for path in files} == {".json", ".safetensors"}
+    for example in toy_examples(["founded", "leads"]):
+        assert not any(example.text.encode() in data for data in files.values())
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "model.json"])
+def test_save_leaves_other_folders_and_files_alone(saved, tmp_path, name):
+    (other := tmp_path / "thesis").mkdir()
+    (other / name).write_text("{}")
+    for target in (other, other / name):
+        with pytest.raises(InputError, match="not a cre_nb model"):
+            RelationExtractor.load(saved).save(target)
+    assert [(p.name, p.read_text()) for p in other.iterdir()] == [(name, "{}")]
+
+
+def test_any_damaged_file_is_named(saved):
+    for path, data in contents(saved).items():
+        middle = len(data) // 2
+        for broken in (data[:middle], data[:middle] + b"\x01\x02" + data[middle + 2 :]):
+            path.write_bytes(broken)
+            with pytest.raises(InputError, match=f"damaged: .*{path.name}"):
+                RelationExtractor.load(saved)
+        path.write_bytes(data)
+
+
+def test_a_newer_format_is_refused(saved):
+    manifest = json.loads((saved / "model.json").read_text())
+    (saved / "model.json").write_text(json.dumps(manifest | {"format": 99}))
+    with pytest.raises(InputError, match="newer cre_nb"):
+        RelationExtractor.load(saved)
+
+
+def test_a_second_writer_cannot_drop_the_first_ones_work(saved):
+    first, second = taught(saved, "owns"), taught(saved, "sued")
+    first.save(saved)
+    with pytest.raises(InputError, match="Someone else"):
+        second.save(saved)
+    assert RelationExtractor.load(saved).relations == ["founded", "leads", "owns"]
+
+
+def test_a_full_disk_leaves_the_model_and_no_litter(saved, monkeypatch):
+    model, before = taught(saved, "owns"), contents(saved)
+
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="No space left"):
+        patch.setattr(os, "fsync", full)
+        model.save(saved)
+    assert contents(saved) == before
+    model.save(saved)
+    assert "owns" in RelationExtractor.load(saved).relations
+
+
+KILLED_AT_A_FLUSH = """
+import os, signal, sys
+from pathlib import Path
+from cre_nb import storage
+left = int(sys.argv[2])
+def fsync(descriptor):
+    global left
+    if (left := left - 1) < 0:
+        os.kill(os.getpid(), signal.SIGKILL)
+os.fsync = fsync
+write = lambda path: [(path / name).write_text("new") for name in "ab"]
+storage.commit(Path(sys.argv[1]), {storage.new_part("state"): write}, {"month": 2}, None)
+"""
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
+@pytest.mark.parametrize("existing", [True, False])
+def test_a_kill_at_every_point_leaves_a_whole_model(existing, tmp_path):
+    def commit(folder, month):
+        parts = {storage.new_part("state"): lambda path: (path / "a").write_text("old")}
+        storage.commit(folder, parts, {"month": month}, None)
+
+    months = []
+    for point in range(20):
+        folder = tmp_path / str(point)
+        if existing:
+            commit(folder, 1)
+        code = subprocess.run(
+            [sys.executable, "-c", KILLED_AT_A_FLUSH, folder, str(point)]
+        ).returncode
+        months.append(
+            storage.current(folder)["record"]["month"] if storage.revisions(folder) else 0
+        )
+        commit(folder, 3)  # the lock is free, and the litter goes
+        assert len(list(folder.glob("state-*"))) == len(storage.revisions(folder))
+        if code == 0:
+            break
+        assert code == -signal.SIGKILL
+    assert months == sorted(months) and set(months) == {int(existing), 2}
+
+
+def test_rollback_undoes_the_last_change_and_loses_nothing(saved):
+    with pytest.raises(InputError, match="no whole earlier version"):
+        RelationExtractor.rollback(saved)
+    model = taught(saved, "owns")
+    model.save(saved)
+    model.learn(toy_examples(["owns"]))
+    model.save(saved)  # nothing new, so the way back stays
+    assert RelationExtractor.rollback(saved).relations == ["founded", "leads"]
+    assert RelationExtractor.rollback(saved).relations == ["founded", "leads", "owns"]
+
+
+def test_rollback_rescues_a_damaged_update(saved):
+    taught(saved, "owns").save(saved)
+    shutil.rmtree(saved / storage.current(saved)["parts"]["state"])
+    assert RelationExtractor.rollback(saved).relations == ["founded", "leads"]
+
+
+@pytest.mark.parametrize("method", ["gaussian", "replay"])
+def test_models_of_format_1_still_open_and_learn(method, tmp_path):
+    """The fixtures are never made again: every later release must open these very files."""
+    model = RelationExtractor.load(shutil.copytree(FIXTURES / f"format-1-{method}", tmp_path / "m"))
+    expected = json.loads((FIXTURES / "format-1-answers.json").read_text())[method]
+    found = model.predict([row["example"] for row in expected])
+    assert [(p.status, p.relation) for p in found] == [
+        (r["status"], r["relation"]) for r in expected
+    ]
+    assert [p.score for p in found] == pytest.approx([r["score"] for r in expected], abs=1e-3)
+    assert model.learn(toy_examples(["joined"])).relations["founder_of"].held_out > 0
