@@ -112,7 +112,7 @@ class Gaussian(Method):
     def familiarity(self, features: Tensor, scores: Tensor) -> Tensor:
         """How far each row lies beyond the midpoint from the centre to its best relation."""
         if len(self.relations) == 1:  # that relation is the centre, so take the distance from it
-            offsets = self.expansion(features.to(self.device)) - self.discriminant.means
-            return -offsets.norm(dim=1).cpu()
+            offsets = (self.expansion(features.to(self.device)) - self.discriminant.means).T
+            return -(offsets * self.discriminant.scatter.solve(offsets, 0.3)[0]).sum(0).sqrt().cpu()
         best, relation = scores.max(1)
         return best / self.discriminant.reach.cpu()[relation]
