@@ -1,0 +1,118 @@
+"""The default method, and the statistics under it."""
+
+import hashlib
+import random
+
+import numpy as np
+import pytest
+import torch
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+
+from cre_nb.discriminant import Discriminant, Scatter
+from cre_nb.expansion import random_signs
+from cre_nb.methods.gaussian import Gaussian
+from cre_nb.toy import toy_examples, toy_tasks
+from cre_nb.training import snapshot
+
+PROBE = [row for task in toy_tasks(each=3, seed=1) for row in task]
+
+
+def learned(tiny, tasks, **settings):
+    method = Gaussian(tiny, device="cpu", precision="fp32", **settings)
+    for task in tasks:
+        method.learn(task)
+    return method
+
+
+def scores_by_name(method):
+    return method.scores(PROBE)[:, np.argsort(method.relations)]
+
+
+def sklearn_scores(features, labels, probe, shrink):
+    """Log-posteriors with equal priors, from scikit-learn's pooled covariance and class means."""
+    fitted = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=shrink / (1 + shrink))
+    fitted.fit(np.float64(features), labels)
+    # It shrinks to (S + shrink * mean variance * I) / (1 + shrink), and adds the log prior.
+    scores = (fitted.decision_function(np.float64(probe)) - np.log(fitted.priors_)) / (1 + shrink)
+    return scores - scores.mean(1, keepdims=True)
+
+
+# With 30 features the scatter is held whole; with 200, as a factor.
+@pytest.mark.parametrize("width", [30, 200])
+def test_the_discriminant_agrees_with_scikit_learn(width):
+    rng = np.random.default_rng(0)
+    labels = rng.permutation(np.repeat([0, 1, 2], [30, 12, 5]))
+    features = np.float32(rng.normal(size=(47, width)) + rng.normal(size=(3, width))[labels] + 5)
+    probe, model = np.float32(rng.normal(size=(20, width)) + 5), Discriminant()
+    for part in np.split(np.arange(47), [1, 20, 21]):
+        model.add(torch.from_numpy(features[part]), torch.from_numpy(labels[part]))
+    model.solve(0.3)
+    ours = model(torch.from_numpy(probe)).numpy()
+    theirs = sklearn_scores(features, labels, probe, 0.3)
+    np.testing.assert_allclose(ours - ours.mean(1, keepdims=True), theirs, atol=5e-3)
+
+
+def test_the_method_agrees_with_scikit_learn_on_its_own_features(tiny):
+    tasks = toy_tasks(each=10)
+    method, rows = learned(tiny, tasks, shrink=0.5), [row for task in tasks for row in task]
+    features, probe = (method.expansion(method.features(part)).numpy() for part in (rows, PROBE))
+    theirs = sklearn_scores(features, [row.relation for row in rows], probe, 0.5)
+    ours = scores_by_name(method).numpy()
+    np.testing.assert_allclose(ours - ours.mean(1, keepdims=True), theirs, atol=0.02)
+
+
+def test_a_scatter_of_several_bands_is_the_sum_of_outer_products():
+    rows, scatter = torch.randn(700, 1100, generator=torch.Generator().manual_seed(0)), Scatter()
+    for part in rows.split(300):
+        scatter.add(part.clone())
+    torch.testing.assert_close(scatter.matrix(), rows.T @ rows, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("each", [6, 60])
+def test_after_the_first_task_order_and_grouping_change_nothing(tiny, each):
+    first, *later = toy_tasks(each=each)
+    later.append(toy_examples(["founded"], 5, seed=3))
+    mixed = [row for task in later for row in task]
+    random.Random(0).shuffle(mixed)
+    streams = [later, later[::-1], [mixed], [mixed[:1], mixed[1:8], mixed[8:]]]
+    expected, *others = (
+        scores_by_name(learned(tiny, [first, *stream], adapt=True, epochs=1)) for stream in streams
+    )
+    for scores in others:
+        assert scores.argmax(1).equal(expected.argmax(1))
+        torch.testing.assert_close(scores, expected, rtol=0, atol=1e-4 * expected.abs().max())
+
+
+def test_a_row_is_scored_the_same_in_any_batch(tiny):
+    method = learned(tiny, toy_tasks(each=5))
+    alone = torch.cat([method.features([row]) for row in PROBE])
+    torch.testing.assert_close(method.features(PROBE), alone, atol=1e-5, rtol=1e-5)
+    assert method.predict(PROBE[::-1])[::-1] == [method.predict([row])[0] for row in PROBE]
+
+
+def test_only_the_first_task_trains_the_encoder_and_no_sentence_is_kept(tiny):
+    def weights():
+        return snapshot(method.encoder.requires_grad_())
+
+    method = learned(tiny, [], adapt=True, epochs=1, train_embeddings=True)
+    seen = [weights()]
+    for task in toy_tasks(2):
+        method.learn(task)
+        seen.append(weights())
+    assert not seen[0].equal(seen[1]) and seen[1].equal(seen[2])
+    assert not len(method.memory)
+
+
+def test_one_row_a_relation_and_identical_rows_are_enough(tiny):
+    ada, bo = toy_examples(["founded", "left"], 1)
+    assert learned(tiny, [[ada], [bo]]).predict([ada, bo]) == ["founded", "left"]
+    assert learned(tiny, [[ada] * 3 + [bo] * 3]).predict([ada, bo]) == ["founded", "left"]
+
+
+def test_random_signs_are_the_bits_of_a_fixed_hash():
+    # Saved models do not hold this matrix, so any change to it would spoil them.
+    stream = hashlib.shake_128(b"cre_nb expansion").digest(5)
+    bits = "".join(f"{byte:08b}" for byte in stream)
+    assert stream.hex() == "6276dca3ad"
+    expected = [[1 if bit == "1" else -1 for bit in bits[i : i + 7]] for i in range(0, 35, 7)]
+    assert random_signs(5, 7).tolist() == expected
