@@ -5,6 +5,7 @@ import json
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from cre_nb.hardware import Hardware
@@ -31,3 +32,16 @@ def record(name: str, options: argparse.Namespace, figures: dict) -> None:
     path = Path(options.out, f"{name}.json")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(conditions | figures, indent=1) + "\n", encoding="utf-8")
+
+
+def among_unrelated(
+    score: np.ndarray, right: np.ndarray, unrelated: np.ndarray, cut: float
+) -> dict:
+    """Precision and recall in percent, accepting scores from `cut`, if 80% of pairs are unrelated.
+
+    `score` and `right` describe the related pairs, and `unrelated` holds the other pairs' scores.
+    """
+    found, wrongly = (right & (score >= cut)).mean(), (unrelated >= cut).mean()
+    precision = 0.2 * found / (0.2 * (score >= cut).mean() + 0.8 * wrongly)
+    figures = {"precision": precision, "recall": found, "unrelated accepted": wrongly}
+    return {name: round(100 * float(value), 1) for name, value in figures.items()}

@@ -1,0 +1,267 @@
+"""Time each feature through Python and the command line, with its peak memory.
+
+The baseline is transformers as its docs teach it: fp32, batches of 32 as they come, padded to the
+longest. Every case runs in a process of its own (Linux or macOS). The sentences come from
+Re-DocRED-40. Writes results/measurements/speed-SECTION.json.
+"""
+
+import csv
+import itertools
+import multiprocessing
+import os
+import random
+import statistics
+import subprocess
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+import transformers
+from measuring import parse, record
+
+from cre_nb import Example, RelationExtractor, read
+from cre_nb.benchmark import peak_bytes
+from cre_nb.encoder import load_pretrained
+from cre_nb.hardware import find_device
+from cre_nb.method import find_method, methods
+from cre_nb.protocol import load_dataset
+from cre_nb.toy import TAILS, tiny_encoder, toy_examples
+
+SMALL = "sentence-transformers/all-MiniLM-L6-v2"
+Case = Iterator[tuple[str, int, Callable[[], object]]]  # what, on how many rows, and the work
+
+
+def write(path: Path, rows: Iterable[Example]) -> Path:
+    """Save rows as a user's CSV file."""
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file)
+        writer.writerow(["text", "head", "head_start", "tail", "tail_start", "relation"])
+        writer.writerows(
+            (r.text, r.head.text, r.head.start, r.tail.text, r.tail.start, r.relation) for r in rows
+        )
+    return path
+
+
+def generated(count: int, relations: int) -> Iterator[Example]:
+    """Distinct toy rows, for sizes that no data set reaches."""
+    for number, row in zip(
+        range(count), itertools.cycle(toy_examples(list(TAILS), 101)), strict=False
+    ):
+        yield Example(f"{row.text} {number}", row.head, row.tail, f"r{number % relations}")
+
+
+def _child(case: Callable[..., Case], arguments: tuple) -> list[dict]:
+    found = []
+    for what, rows, work in case(*arguments):
+        times = []
+        for _ in range(15 if what.startswith("one ") else 1):
+            start = time.perf_counter()
+            work()
+            times.append(time.perf_counter() - start)
+        found.append(
+            _line(what, "Python", rows, statistics.median(times), peak_bytes(torch.device("cpu")))
+        )
+    return found
+
+
+def _line(what: str, interface: str, rows: int, seconds: float, peak: int) -> dict:
+    line = {"what": what, "interface": interface, "rows": rows, "seconds": round(seconds, 4)}
+    print(line, file=sys.stderr)
+    return line | {"peak MB": round(peak / 1e6)}
+
+
+def python(case: Callable[..., Case], *arguments: object) -> list[dict]:
+    """Time each piece of work that `case` yields, in a new process."""
+    with multiprocessing.get_context("forkserver").Pool(1) as pool:
+        return pool.apply(_child, (case, arguments))
+
+
+def command(what: str, rows: int, *words: object) -> list[dict]:
+    """Time `cre`, start-up included. A small launcher keeps our own memory out of its peak."""
+    launcher = (
+        "import resource as r, subprocess as s, sys, time; t = time.perf_counter();"
+        "s.run(sys.argv[1:], stdout=s.DEVNULL, stderr=s.DEVNULL, check=True);"
+        "print(time.perf_counter() - t, r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    cre = [sys.executable, "-c", "from cre_nb.cli import main; main()", *map(str, words)]
+    seconds, peak = subprocess.check_output([sys.executable, "-c", launcher, *cre]).split()
+    return [
+        _line(
+            what,
+            "command line",
+            rows,
+            float(seconds),
+            int(peak) * (1 if sys.platform == "darwin" else 1024),
+        )
+    ]
+
+
+def baseline(name: str, device: str, rows: list[Example], train: bool) -> Case:
+    """Plain transformers on the bare sentences."""
+    tokenizer, model = load_pretrained(name, dtype=torch.float32)
+    model.to(on := find_device(device)).train(train)
+    optimiser, texts = torch.optim.AdamW(model.parameters()), [row.text for row in rows]
+
+    def run(texts: list[str]) -> None:
+        for start in range(0, len(texts), 32):
+            batch = tokenizer(texts[start : start + 32], padding=True, return_tensors="pt").to(on)
+            with torch.set_grad_enabled(train):
+                value = model(**batch).last_hidden_state[:, 0].square().mean()
+            if train:
+                value.backward()
+                optimiser.step()
+                optimiser.zero_grad()
+            value.item()
+
+    if not train:
+        yield "one prediction, baseline", 1, lambda: run(texts[:1])
+    yield f"{'train' if train else 'predict'}, baseline", len(texts), lambda: run(texts)
+
+
+def first_month(name: str, device: str, folder: Path) -> Case:
+    """A new model."""
+    model = RelationExtractor(encoder=name, device=device)
+    yield "learn a new model", 1000, lambda: model.learn(folder / "first.csv")
+    yield "save", 1000, lambda: model.save(folder / "model")
+
+
+def using(device: str, folder: Path, rows: list[Example]) -> Case:
+    """A saved model."""
+    yield "load", 1000, lambda: RelationExtractor.load(folder / "model", device)
+    model, text = (
+        RelationExtractor.load(folder / "model", device),
+        " ".join(r.text for r in rows[:20]),
+    )
+    yield "one prediction", 1, lambda: model.predict(rows[:1])
+    yield "predict", len(rows), lambda: model.predict(rows)
+    yield "tokenise", 20 * len(rows), lambda: model.method.tokenize(rows * 20)
+    model.extract("Ada founded Acme.")
+    yield "extract (rows are sentences)", 20, lambda: model.extract(text)
+    yield "learn more rows", 100, lambda: model.learn(folder / "more.csv")
+
+
+def model_section(folder: Path, rows: list[Example], options: Namespace) -> list[dict]:
+    """A practitioner's day, with the default encoder."""
+    first, more = (
+        write(folder / "first.csv", rows[:1000]),
+        write(folder / "more.csv", rows[1000:1100]),
+    )
+    many = rows[1100:2100] * (100 if find_device(options.device).type == "cuda" else 1)
+    (folder / "text.txt").write_text(" ".join(row.text for row in many[:20]), encoding="utf-8")
+    model, device = folder / "model", ("--device", options.device)
+    lines = python(first_month, options.encoder, options.device, folder)
+    lines += python(baseline, options.encoder, options.device, many[: len(many) // 4], False)
+    lines += python(using, options.device, folder, many)
+    lines += command("predict", 100, "predict", model, more, *device)
+    lines += command("predict", 1000, "predict", model, first, *device)
+    lines += command(
+        "extract (rows are sentences)", 20, "extract", model, folder / "text.txt", *device
+    )
+    lines += command("learn more rows", 100, "learn", model, more, *device)
+    kept = sum(path.stat().st_size for path in model.glob("state-*/*"))
+    return [
+        *lines,
+        {"what": "saved beyond the encoder, with the way back", "MB": round(kept / 1e6)},
+    ]
+
+
+def training(name: str, device: str, rows: list[Example]) -> Case:
+    """One method's whole work on two small tasks."""
+    method = find_method(name)(SMALL, device=device, epochs=1)
+    names = sorted({str(row.relation) for row in rows})[:4]
+    groups = [[row for row in rows if row.relation == relation][:25] for relation in names]
+    tasks = [groups[0] + groups[1], groups[2] + groups[3]]
+    yield (
+        f"{name}: two tasks, one epoch",
+        sum(map(len, tasks)),
+        lambda: ([*map(method.learn, tasks)], method.ready()),
+    )
+
+
+def shared_loop(device: str, rows: list[Example]) -> Case:
+    """The one training loop, at the baseline's batch size."""
+    method = find_method("finetune")(SMALL, device=device, epochs=1, batch_size=32)
+    yield "train", len(rows), lambda: method.learn(rows)
+
+
+def training_section(folder: Path, rows: list[Example], options: Namespace) -> list[dict]:
+    """The loop and every method, with the small encoder."""
+    lines = python(baseline, SMALL, options.device, rows[:320], True)
+    lines += python(shared_loop, options.device, rows[:960])
+    return lines + [
+        line for name in sorted(methods()) for line in python(training, name, options.device, rows)
+    ]
+
+
+def reading(path: Path, count: int) -> Case:
+    """A file into a list."""
+    yield "read", count, lambda: read(path)
+
+
+def files_section(folder: Path, rows: list[Example], options: Namespace) -> list[dict]:
+    """What needs no encoder."""
+    lines = command("--help", 0, "--help")
+    for count in (100, 100_000):
+        path = write(folder / "rows.csv", itertools.islice(itertools.cycle(rows), count))
+        lines += python(reading, path, count) + command("check", count, "check", path)
+    return lines + command("report on results/", 0, "report", "results", "--out", folder / "report")
+
+
+def growth_section(folder: Path, rows: list[Example], options: Namespace) -> list[dict]:
+    """Toy rows and the tiny encoder, so that everything but the encoder is what is timed."""
+    lines, device = [], ("--device", options.device)
+    for count, relations in ((33_600, 1000), (336_000, 80), (33_600, 80)):
+        path, model = (
+            write(folder / "rows.csv", generated(count, relations)),
+            folder / f"{count}-{relations}",
+        )
+        what = f"{relations} relations"
+        lines += command(
+            f"learn, {what}",
+            count,
+            "learn",
+            model,
+            path,
+            "--encoder",
+            tiny_encoder(),
+            "--set",
+            "adapt=false",
+            *device,
+        )
+        lines[-1]["MB"] = round(
+            sum(path.stat().st_size for path in model.glob("state-*/*")) / 1e6, 1
+        )
+        if count == 33_600:
+            lines += command(f"predict, {what}", count, "predict", model, path, "--json", *device)
+    path = write(folder / "rows.csv", generated(10**6, relations))
+    return lines + command(f"predict, {what}", 10**6, "predict", model, path, "--json", *device)
+
+
+if __name__ == "__main__":
+    sections = {
+        "files": files_section,
+        "model": model_section,
+        "training": training_section,
+        "growth": growth_section,
+    }
+    options = parse(__doc__, encoder="google-bert/bert-base-uncased", sections=",".join(sections))
+    multiprocessing.set_forkserver_preload(
+        ["__main__", transformers.BertModel.__module__, "sklearn.cluster"]
+    )
+    os.environ["TQDM_DISABLE"] = "1"
+    rows = [row for group in load_dataset("redocred40").train.values() for row in group]
+    random.Random(0).shuffle(rows)
+    encoders = {
+        "files": None,
+        "model": options.encoder,
+        "training": SMALL,
+        "growth": "tiny, random",
+    }
+    for section in options.sections.split(","):
+        with TemporaryDirectory() as folder:
+            lines = sections[section](Path(folder), rows, options)
+        record(f"speed-{section}", options, {"encoder": encoders[section], "cases": lines})
