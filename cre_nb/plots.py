@@ -141,7 +141,8 @@ def _plot_cost(
         if not np.isnan(spent := cost(group)):
             mean, spread = (values[-1] for values in group.accuracy())
             ax.vlines(spent, mean - spread, mean + spread, color=style["color"])
-            ax.plot(spent, mean, **style | {"linestyle": ""})
+            style["linestyle"] = ""
+            ax.plot(spent, mean, **style)
     costs = [spent for group in groups if (spent := cost(group)) >= 0] or [1]
     ax.set_xscale("symlog", linthresh=0.1)  # so that a cost of nothing has a place
     ax.set_xlim(min(costs) / 4 or -0.02, max(costs) * 4 or 1)
