@@ -106,6 +106,8 @@ def run(
 ) -> Result:
     """One method on the task order of `seed`, in `tasks` tasks (None: as the protocol says)."""
     kind, settings, sequence = find_method(method), settings or {}, dataset.tasks(seed, tasks)
+    if stop_after is not None and stop_after < 1:
+        raise InputError(f"A run stops after 1 task or more, not {stop_after}.")
     order, watchers = sequence[:stop_after], [make() for make in probes]
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()

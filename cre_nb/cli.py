@@ -180,20 +180,22 @@ def check(
     device: Annotated[str, typer.Option(hidden=True)] = "auto",
 ) -> None:
     """Show how a file is read, and every bad row. Exits with 2 if there is one."""
-    from cre_nb.evaluation import printable, table
+    from cre_nb.escaping import one_line
+    from cre_nb.evaluation import table
     from cre_nb.readers import BadRow, scan
 
-    rows, counts, shown, bad = scan(file, **reading(context)), Counter[str](), [], 0
+    rows, counts, bad = scan(file, **reading(context)), Counter[str](), 0
+    shown: list[str] = []
     for row in rows:
         if isinstance(row, BadRow):
             bad += 1
-            note(printable(str(row)))
+            note(one_line(str(row)))
             continue
         counts[label := row.relation or "(no label)"] += 1
         if as_json:
             print(json.dumps(row.to_dict()))
         elif counts[label] == 1 and len(shown) < 20:
-            shown.append(printable(f"{label}: {row.marked()[:500]}"))
+            shown.append(one_line(f"{label}: {row.marked()[:500]}"))
     if not as_json:
         print(*shown, "", table([{"relation": k, "rows": n} for k, n in counts.items()]), sep="\n")
     for remark in [*rows.notes, f"{counts.total():,} rows can be read, and {bad:,} cannot."]:
@@ -240,7 +242,8 @@ def learn(
     from cre_nb.readers import read
     from cre_nb.storage import revisions
 
-    settings, exists = assignments("--set", sets), bool(revisions(model))
+    settings: dict[str, Any] = assignments("--set", sets)
+    exists = bool(revisions(model))
     examples = [row for file in files for row in read(file, labelled=True, **reading(context))]
 
     from cre_nb import ranks
@@ -254,7 +257,7 @@ def learn(
             extractor = RelationExtractor.load(model, device)
             _continued(extractor, method, encoder, settings)
         else:
-            kind.Settings.parse(settings)
+            kind.Settings.parse(settings)  # so that `--set seed=1` is an unknown setting
             extractor = RelationExtractor(
                 kind, encoder or DEFAULT_ENCODER, device=device, **settings
             )

@@ -24,7 +24,7 @@ def _same(first: torch.Tensor, second: torch.Tensor, promise: str) -> None:
 
 def check_method(method: str | type[Method], **settings: Any) -> None:
     """Raise `AssertionError` if `method` breaks a promise. `settings` are passed to it."""
-    kind, settings = find_method(method), {"precision": "fp32", "epochs": 1} | settings
+    kind, settings = find_method(method), {"precision": "fp32", "epochs": 1, **settings}
     scored, quiet = (kind(tiny_encoder(), device="cpu", **settings) for _ in range(2))
     stream = [
         toy_examples(["founded", "leads"], 12),
@@ -52,7 +52,8 @@ def check_method(method: str | type[Method], **settings: Any) -> None:
 # %% ../nbs/30_contract.ipynb #2753d0e0
 def toy_run(method: str | type[Method], **settings: Any) -> list[float]:
     """Accuracy in percent on fresh toy rows of the relations seen, after each of four toy tasks."""
-    learner = find_method(method)(tiny_encoder(), device="cpu", **{"precision": "fp32"} | settings)
+    settings.setdefault("precision", "fp32")
+    learner = find_method(method)(tiny_encoder(), device="cpu", **settings)
     seen, accuracy = [], []
     for task, fresh in zip(toy_tasks(each=40), toy_tasks(seed=1), strict=True):
         learner.learn(task)

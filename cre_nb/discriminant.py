@@ -25,8 +25,8 @@ class Scatter(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.factor = nn.Buffer(torch.zeros(0, 0))  # (rows, width)
-        self.lower = nn.Buffer(torch.zeros(0))  # the bands, end to end
+        self.factor: Tensor = nn.Buffer(torch.zeros(0, 0))  # (rows, width)
+        self.lower: Tensor = nn.Buffer(torch.zeros(0))  # the bands, end to end
 
     def _views(self) -> Iterator[tuple[int, int, Tensor]]:
         offset = 0
@@ -94,11 +94,13 @@ class Discriminant(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.scatter = Scatter()
-        self.counts = nn.Buffer(torch.zeros(0))  # (classes,)
-        self.means = nn.Buffer(torch.zeros(0, 0))  # (classes, width)
-        self.weight = nn.Buffer(torch.zeros(0, 0))  # (width, classes), set by `solve`
-        self.bias = nn.Buffer(torch.zeros(0))
-        self.reach = nn.Buffer(torch.zeros(0))  # each mean's Mahalanobis distance from the centre
+        self.counts: Tensor = nn.Buffer(torch.zeros(0))  # (classes,)
+        self.means: Tensor = nn.Buffer(torch.zeros(0, 0))  # (classes, width)
+        self.weight: Tensor = nn.Buffer(torch.zeros(0, 0))  # (width, classes), set by `solve`
+        self.bias: Tensor = nn.Buffer(torch.zeros(0))
+        self.reach: Tensor = nn.Buffer(
+            torch.zeros(0)
+        )  # from the centre to each mean, in deviations
 
     def add(self, features: Tensor, labels: Tensor) -> None:
         """Add (rows, width) features of the classes `labels`, which may be new or known."""

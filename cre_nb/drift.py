@@ -8,7 +8,6 @@ __all__ = ['Affine', 'fit_drift']
 # %% ../nbs/38_drift.ipynb #68ef0eed
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from .discriminant import Scatter

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from .batches import Batch, Rows
@@ -34,7 +35,7 @@ def load_pretrained(name: str, auto: str = "AutoModel", **options: Any) -> tuple
             name, use_safetensors=True, trust_remote_code=False, output_loading_info=True, **options
         )
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise InputError(
             f"Cannot load the model {name!r}: give a folder or a hub name with safetensors "
             f"weights, and be online the first time. ({str(error).splitlines()[0]})"
@@ -107,7 +108,7 @@ class Encoder(nn.Module):
         limit = config.max_position_embeddings - self.first_position
         self.marker = Marker(tokenizer, style, min(window, limit))
         self.padding = tokenizer.pad_token_id or 0
-        if hardware.device.type != "cuda":
+        if hardware.device.type == "cpu":
             _suit_dropout(self.model)
         self.model.to(hardware.device)
 

@@ -25,9 +25,10 @@ class Expansion(nn.Module):
 
     def __init__(self, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
-        self.mean, self.deviation = nn.Buffer(torch.zeros(0)), nn.Buffer(torch.zeros(0))
-        self.columns = nn.Buffer(torch.tensor(0))
-        self.signs = nn.Buffer(torch.zeros(0, 0, dtype=dtype), persistent=False)
+        self.mean: Tensor = nn.Buffer(torch.zeros(0))
+        self.deviation: Tensor = nn.Buffer(torch.zeros(0))
+        self.columns: Tensor = nn.Buffer(torch.tensor(0))
+        self.signs: Tensor = nn.Buffer(torch.zeros(0, 0, dtype=dtype), persistent=False)
 
     def fit(self, features: Tensor, columns: int) -> None:
         """Fix the standardisation from (rows, width) features, and the number of random ones."""

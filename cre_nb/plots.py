@@ -19,9 +19,8 @@ from matplotlib.colors import to_hex
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from .comparison import most_confused, published_beside
-from .display import one_line
 from .errors import InputError, unknown
-from .escaping import plot_text
+from .escaping import one_line, plot_text
 from .groups import Group, conditions, group_runs, one_group
 from .results import Result
 

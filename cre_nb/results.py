@@ -72,7 +72,10 @@ def read_result(path: Path) -> Result | None:
             return None
         if record.get("format", FORMAT) > FORMAT:
             raise ValueError("a newer cre_nb wrote it, so upgrade")
-        return Result(**record)
+        result = Result(**record)
+        if not result.accuracy or not all(0 <= (value or 0) <= 100 for value in result.accuracy):
+            raise ValueError("its accuracies are not percentages")
+        return result
     except (ValueError, TypeError) as error:
         raise InputError(f"Cannot read the result {path}: {error}.") from None
 

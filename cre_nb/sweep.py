@@ -81,12 +81,13 @@ def sweep(
     parsed = {kind: asdict(kind.Settings.parse(own)) for kind, own in shares.items()}
     dataset = data if isinstance(data, Dataset) else load_dataset(data, split)
     count = len(dataset.tasks(0, tasks))
-    if stop_after is not None and stop_after < 1:
-        raise InputError(f"A run stops after 1 task or more, not {stop_after}.")
     folder = Path(out or default_folder(dataset.name, encoder, dataset.split))
-    folder.mkdir(parents=True, exist_ok=True)
-    wanted = {"encoder": str(encoder), "split": dataset.split, "data_hash": dataset.digest}
-    wanted |= {"task_count": count, "stop_after": min(stop_after or count, count)}
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot make the folder {folder}: {error.strerror}.") from None
+    wanted: dict = {"encoder": str(encoder), "split": dataset.split, "data_hash": dataset.digest}
+    wanted |= {"task_count": count, "stop_after": len(range(count)[:stop_after])}
     saved = _saved(folder, dataset)
     for kind in kinds:
         _refuse_mixing(folder, [r for r in saved if r.method == kind.name], wanted, parsed[kind])
@@ -106,6 +107,9 @@ def sweep(
     for kind, seed in missing[ranks.rank() :: ranks.size()]:
         with ranks.sharing(False):
             result = run(kind, dataset, seed, settings=shares[kind], **options)
+        for old in saved:  # run again for another analysis, it keeps those that it had
+            if (old.method, old.seed) == (kind.name, seed):
+                result.analysis.update(old.analysis | result.analysis)
         result.save(folder / f"{_slug(dataset.name)}-{_slug(kind.name)}-{seed}.json")
         log.info(
             "%s, seed %d: %.1f%% in %.0f s", kind.name, seed, result.accuracy[-1], result.seconds

@@ -78,11 +78,12 @@ class Marker:
         self.special = set(tokenizer.all_special_ids) - {self.unknown}
         at, hash_sign, self.stop = self.pieces([" @", " #", " ."])
         new = len(tokenizer)  # marker ids lie beyond the vocabulary, where no text can reach
-        self.marks: list[list[list[int]]] = {  # [entity][opens]
+        styles: dict[str, list[list[list[int]]]] = {
             "prompt": [[at, at], [hash_sign, hash_sign]],
             "markers": [[[new + 1], [new]], [[new + 3], [new + 2]]],
             "plain": [[[], []], [[], []]],
-        }[style]
+        }
+        self.marks = styles[style]  # [entity][opens]
         self.room = length - 2 - sum(len(mark) for pair in self.marks for mark in pair)
         self.room -= self.prompt * (2 * NAME_PIECES + 1 + len(self.stop))
         if self.room < 2 * NAME_PIECES:

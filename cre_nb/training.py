@@ -10,6 +10,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
+from functools import cache
 from typing import Any
 
 import torch
@@ -19,12 +20,17 @@ from .errors import InputError
 from .hardware import Hardware, progress
 
 # %% ../nbs/25_training.ipynb #e6f39ec5
+@cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream()  # one a device, since each stream keeps a workspace for good
+
+
 class Replayed:
     """Runs `step(batch)` on CUDA, as a graph once batches of that shape have come three times."""
 
     def __init__(self, step: Callable[[Any], None]) -> None:
         self.step, self.recordable = step, True
-        self.stream = torch.cuda.Stream()
+        self.stream = _side_stream(torch.cuda.current_device())
         self.seen: Counter[tuple] = Counter()
         self.graphs: dict[tuple, tuple[torch.cuda.CUDAGraph, Any]] = {}
 
@@ -36,8 +42,12 @@ class Replayed:
             if not self.recordable or self.seen[shape] <= 3 or len(self.graphs) == 3:
                 return self._watch(batch, judge=self.seen[shape] > 1)
             self.graphs[shape] = graph, inputs = torch.cuda.CUDAGraph(), deepcopy(batch)
-            with torch.cuda.graph(graph, stream=self.stream):
-                self.step(inputs)  # recorded, not run
+            try:
+                with torch.cuda.graph(graph, stream=self.stream):
+                    self.step(inputs)  # recorded, not run
+            except RuntimeError as error:
+                error.add_note("This happened while recording a CUDA graph; set graph=false.")
+                raise
         graph, inputs = self.graphs[shape]
         for recorded, tensor in zip(inputs, batch, strict=True):
             recorded.copy_(tensor)
@@ -64,15 +74,21 @@ def warm_up_and_decay(step: int, steps: int) -> float:
     return min((step + 1) / rising, (steps - step) / max(1, steps - rising))
 
 
-def _optimiser(kind: type, rates: Mapping[nn.Module, float], decay: float, on: torch.device) -> Any:
-    groups = [
-        {"params": trained, "lr": torch.tensor(rate, device=on) if on.type == "cuda" else rate}
+def _groups(rates: Mapping[nn.Module, float], device: torch.device, graph: bool) -> list[dict]:
+    return [
+        {"params": trained, "lr": torch.tensor(rate, device=device) if graph else rate}
         | {"full_rate": rate}
         for module, rate in rates.items()
         if (trained := [weight for weight in module.parameters() if weight.requires_grad])
     ]
-    fused = {"fused": True} if kind is torch.optim.AdamW else {}
-    return kind(groups, weight_decay=decay, capturable=on.type == "cuda", **fused)
+
+
+def _check(history: Tensor, label: str) -> None:
+    if not (finite := history.isfinite()).all():
+        raise InputError(
+            f"The loss is not finite at step {int(finite.int().argmin()) + 1} of {label}. Lower "
+            "the learning rate or the weight of an added loss, or set precision=fp32."
+        )
 
 
 def _set_rates(optimiser: torch.optim.Optimizer, share: float) -> None:
@@ -104,7 +120,10 @@ def train(
     `loss` and `after_step` may be recorded in a graph. A non-finite loss is an `InputError`.
     """
     device, cuda = hardware.device, hardware.device.type == "cuda"
-    stepper = _optimiser(optimiser, rates, weight_decay, device)
+    if not (groups := _groups(rates, device, graph := graph and cuda)):
+        return torch.zeros(steps)
+    fused = {"fused": True} if optimiser is torch.optim.AdamW else {}
+    stepper = optimiser(groups, weight_decay=weight_decay, capturable=graph, **fused)
     weights = [weight for group in stepper.param_groups for weight in group["params"]]
     scaler = torch.amp.GradScaler(device.type, enabled=hardware.dtype == torch.float16)
     latest, history = torch.zeros((), device=device), torch.zeros(steps, device=device)
@@ -126,18 +145,15 @@ def train(
                 after_step()
 
     with torch.cuda.device(device if cuda else -1):
-        run = Replayed(step) if graph and cuda else step
+        run = Replayed(step) if graph else step
         for number, batch in enumerate(progress(label, batches, steps)):
             if schedule:
                 _set_rates(stepper, warm_up_and_decay(number, steps))
             run(batch)
             history[number] = latest
-            if (number % 25 == 0 or number == steps - 1) and not history.isfinite().all():
-                first = int(history.isfinite().int().argmin()) + 1
-                raise InputError(
-                    f"The loss is not finite at step {first} of {label}. Lower the learning rate "
-                    "or the weight of an added loss, or set precision=fp32."
-                )
+            if number % 25 == 0:  # a GPU would have to wait for a check at every step
+                _check(history, label)
+    _check(history, label)
     return history.cpu()
 
 # %% ../nbs/25_training.ipynb #af95755d

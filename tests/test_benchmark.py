@@ -141,7 +141,6 @@ def test_stopping_early_or_scoring_once_changes_no_figure(options):
     assert (last.accuracy, last.forgetting) == ([None] * 3 + whole.accuracy[3:], None)
 
 
-@pytest.mark.xfail(strict=True, reason="only sweep checks stop_after")
 @pytest.mark.parametrize("stop_after", [0, -1])
 def test_a_run_of_no_tasks_is_refused(options, stop_after):
     with pytest.raises(InputError):
@@ -218,14 +217,10 @@ def test_a_setting_goes_to_the_methods_that_have_it(options, tmp_path):
     assert [result.stored_sentences for result in results] == [0, 16]
 
 
-@pytest.mark.xfail(strict=True, reason="FileExistsError gets through")
 def test_an_output_folder_that_is_a_file_is_refused(options, tmp_path):
     (tmp_path / "out").touch()
     with pytest.raises(InputError):
         sweep(TOY, out=tmp_path / "out", **options)
-
-
-UNCHECKED = pytest.mark.xfail(strict=True, reason="the values in a result are not checked")
 
 
 @pytest.mark.parametrize(
@@ -233,8 +228,8 @@ UNCHECKED = pytest.mark.xfail(strict=True, reason="the values in a result are no
     [
         {"format": 99},
         {"surprise": 1},
-        pytest.param({"accuracy": []}, marks=UNCHECKED),
-        pytest.param({"accuracy": "high"}, marks=UNCHECKED),
+        {"accuracy": []},
+        {"accuracy": "high"},
     ],
 )
 def test_a_damaged_result_is_an_error_that_names_it(tmp_path, damage):

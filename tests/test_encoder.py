@@ -124,7 +124,6 @@ def test_a_missing_or_incomplete_encoder_gets_one_line(tiny, tmp_path, lost):
     assert "\n" not in str(caught.value)
 
 
-@pytest.mark.xfail(strict=True, reason="safetensors' own error gets through")
 def test_weights_cut_short_get_one_line(tiny, tmp_path):
     weights = shutil.copytree(tiny, tmp_path / "encoder") / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])
@@ -132,14 +131,12 @@ def test_weights_cut_short_get_one_line(tiny, tmp_path):
         Encoder(str(weights.parent), "prompt", CPU)
 
 
-@pytest.mark.xfail(strict=True, reason="every device but CUDA gets QuickDropout")
 def test_quick_dropout_is_only_for_a_cpu(tiny):
     # MPS refuses to draw from the whole range of int64. Here "meta" stands in for it.
     encoder = Encoder(tiny, "prompt", Hardware(torch.device("meta"), torch.float32))
     assert not any(isinstance(module, QuickDropout) for module in encoder.modules())
 
 
-@pytest.mark.xfail(strict=True, reason="every device gets non-blocking copies")
 def test_a_copy_to_mps_waits(tiny, monkeypatch):
     # Otherwise MPS may read the host array after it is freed (pytorch/pytorch#189690).
     rows = Encoder(tiny, "prompt", CPU).tokenize(EXAMPLES)

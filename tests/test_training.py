@@ -74,10 +74,7 @@ def test_no_step_has_a_rate_of_nothing(steps):
     assert min(shares) > 0 and max(shares) == 1
 
 
-EARLY = pytest.mark.xfail(strict=True, reason="the last check is skipped when batches end early")
-
-
-@pytest.mark.parametrize("planned", [4, pytest.param(10, marks=EARLY)])
+@pytest.mark.parametrize("planned", [4, 10])
 def test_a_loss_that_is_not_finite_is_an_error(planned):
     model, batches = regression([8] * 4)
     batches[2][0][0, 0] = torch.nan
@@ -85,7 +82,6 @@ def test_a_loss_that_is_not_finite_is_an_error(planned):
         train(squared_error(model), batches, planned, {model: 0.1}, CPU)
 
 
-@pytest.mark.xfail(strict=True, reason="torch's error about an empty parameter list gets through")
 def test_rates_of_nothing_train_nothing(tiny):
     method = find_method("finetune")(tiny, device="cpu", lr=0, head_lr=0)
     before = snapshot(method.encoder)
