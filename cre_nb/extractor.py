@@ -66,10 +66,12 @@ class Learning(Tabular):
 
     def save(self, folder: str | Path, replace: bool = True) -> None:
         """Write the model, all or nothing. Unless `replace`, another model there is an error."""
+        ranks.wait()  # so that no rank is still reading the folder, or reads it too soon
         if ranks.rank() == 0:
             path = Path(folder).resolve()
             expected = self._revisions.get(path, None if replace else "")
             self._revisions[path] = save_knowledge(self.known, Path(folder), expected)
+        ranks.wait()
 
     def learn(self, data: Any, **options: Any) -> Update:
         """Learn new relations, more rows of old ones, or both. An error changes nothing."""

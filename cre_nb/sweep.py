@@ -14,8 +14,6 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from . import ranks
 from .benchmark import Probe, run
 from .encoder import DEFAULT_ENCODER
@@ -103,7 +101,7 @@ def sweep(
         log.info("Skipping %d finished runs in %s.", len(jobs) - len(missing), folder)
     options: dict[str, Any] = {"encoder": encoder, "device": device, "probes": probes}
     options |= {"tasks": tasks, "stop_after": stop_after, "last_only": last_only}
-    ranks.total(torch.zeros(1))  # every rank has read the folder before any writes to it
+    ranks.wait()  # every rank has read the folder before any writes to it
     for kind, seed in missing[ranks.rank() :: ranks.size()]:
         with ranks.sharing(False):
             result = run(kind, dataset, seed, settings=shares[kind], **options)
@@ -114,6 +112,6 @@ def sweep(
         log.info(
             "%s, seed %d: %.1f%% in %.0f s", kind.name, seed, result.accuracy[-1], result.seconds
         )
-    ranks.total(torch.zeros(1))
+    ranks.wait()
     finished = {(result.method, result.seed): result for result in _saved(folder, dataset)}
     return [finished[kind.name, seed] for kind, seed in jobs if (kind.name, seed) in finished]

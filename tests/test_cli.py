@@ -66,7 +66,8 @@ def test_check_lists_examples_and_every_bad_row(cre):
 def test_help_and_check_do_not_load_torch(tmp_path):
     script = (
         "import sys; from cre_nb.cli import app\n"
-        "app(['--help'], standalone_mode=False); app(['check', sys.argv[1]], standalone_mode=False)\n"
+        "app(['--help'], standalone_mode=False)\n"
+        "app(['check', sys.argv[1]], standalone_mode=False)\n"
         "assert not {'torch', 'pandas', 'sklearn'} & set(sys.modules)"
     )
     path = write(tmp_path / "a.csv", ["owns"])

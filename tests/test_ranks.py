@@ -10,7 +10,7 @@ from cre_nb import RelationExtractor
 from cre_nb.results import load_results
 from cre_nb.toy import toy_examples
 
-# Runs several commands in one process group, since each start costs seconds. In the last, rank 1 dies.
+# Runs several commands in one job, since each start costs seconds. In the last, rank 1 dies.
 SCRIPT = """
 import contextlib, json, os, signal, sys
 from cre_nb import ranks

@@ -103,6 +103,7 @@ class FakeGpu:
         self.taken, self.recording, self.sync_mode, self.waits_on = [], None, "default", ()
         fakes = {"Stream": Mock, "current_stream": Mock, "CUDAGraph": Mock, "graph": self.graph}
         fakes |= {"stream": nullcontext, "set_sync_debug_mode": self.set_sync_mode}
+        fakes["current_device"] = Mock  # a new one each time, so that no fake stream is reused
         for name, fake in fakes.items():
             monkeypatch.setattr(torch.cuda, name, fake)
 
