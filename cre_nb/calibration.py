@@ -16,9 +16,9 @@ def _sigmoid(x: np.ndarray) -> np.ndarray:
 
 
 def _signs(scores: np.ndarray, familiarity: np.ndarray) -> np.ndarray:
-    """(rows, 2): the familiarity, and the margin over the runner-up."""
+    """(rows, signs): the margin over the runner-up, and then the signs of familiarity."""
     top = np.sort(scores, axis=1)[:, -2:]
-    return np.stack([familiarity, top[:, -1] - top[:, 0]], axis=1)
+    return np.column_stack([top[:, -1] - top[:, 0], familiarity])
 
 
 def fit_logistic(evidence: np.ndarray, right: np.ndarray) -> tuple[float, float]:
@@ -52,7 +52,7 @@ def best_threshold(
 class Calibration:
     """Maps scores to probabilities. Until it is fitted, every answer gets 0.5 and is accepted."""
 
-    weights: list[float] = field(default_factory=lambda: [0.0, 0.0])  # of the two signs
+    weights: list[float] = field(default_factory=list)  # of the signs
     offset: float = 0.0
     temperature: float = 1.0  # shares out the rest of the probability
     threshold: float = 0.0
@@ -60,7 +60,8 @@ class Calibration:
 
     def probabilities(self, scores: np.ndarray, familiarity: np.ndarray) -> np.ndarray:
         """(rows, relations) probabilities. They sum to 1 at most; the rest is "none of these"."""
-        best = _sigmoid(_signs(scores, familiarity) @ self.weights + self.offset)[:, None]
+        evidence = _signs(scores, familiarity)[:, : len(self.weights)] @ np.array(self.weights)
+        best = _sigmoid(evidence + self.offset)[:, None]
         behind = (scores.max(1, keepdims=True) - scores) / self.temperature
         odds = np.maximum(np.exp(-behind), 1e-20 / (1 + behind))  # the floor keeps their order
         rest = np.maximum(odds.sum(1, keepdims=True) - 1, 1e-20)
@@ -75,7 +76,8 @@ class Calibration:
             return cls()
         signs, chosen = _signs(scores, familiarity), scores.argmax(1)
         spread = signs.std(0)
-        mix = np.array([0.8, 0.2]) / np.where(spread > 0, spread, 1)
+        mix = np.append(0.1, 0.75 * 0.3 ** np.arange(len(spread) - 1))
+        mix /= np.where(spread > 0, spread, 1)
         evidence, right = signs[::2] @ mix, chosen[::2] == truth
         slope, offset = fit_logistic(evidence - evidence.mean(), right)
         offset -= slope * float(evidence.mean())

@@ -38,9 +38,13 @@ class Expansion(nn.Module):
         self.deviation = ((rows * variance + 10 * typical) / (rows + 10)).sqrt()
         self.columns.fill_(columns)
 
+    def standardised(self, features: Tensor) -> Tensor:
+        """`features` with the mean and deviation of those that were fitted taken out."""
+        return (features - self.mean) / self.deviation
+
     def forward(self, features: Tensor) -> Tensor:
         """(rows, width) to (rows, columns + width)."""
-        x = (features - self.mean) / self.deviation
+        x = self.standardised(features)
         if self.signs.shape != (shape := (int(self.columns), x.shape[1])):
             self.signs = random_signs(*shape).to(self.signs)
         random = nn.functional.linear((x * shape[1] ** -0.5).to(self.signs.dtype), self.signs)

@@ -178,8 +178,8 @@ class Method(Learner):
         raise NotImplementedError
 
     def familiarity(self, features: Tensor, scores: Tensor) -> Tensor:
-        """How much each row looks like some known relation: minus the free energy of its scores."""
-        return scores.logsumexp(1)
+        """(rows, signs) that a row is of some known relation, the most telling first, on the host."""
+        return scores.logsumexp(1, keepdim=True)  # minus the free energy
 
     def freeze(self) -> None:
         """Promise that `forward` will never change again, so that features can be kept."""

@@ -110,9 +110,13 @@ class Gaussian(Method):
         return self.discriminant(self.expansion(features))
 
     def familiarity(self, features: Tensor, scores: Tensor) -> Tensor:
-        """How far each row lies beyond the midpoint from the centre to its best relation."""
+        """How far a row is past the midpoint from the centre to its relation; and how near that."""
+        features, statistics = features.to(self.device), self.discriminant
         if len(self.relations) == 1:  # that relation is the centre, so take the distance from it
-            offsets = (self.expansion(features.to(self.device)) - self.discriminant.means).T
-            return -(offsets * self.discriminant.scatter.solve(offsets, 0.3)[0]).sum(0).sqrt().cpu()
-        best, relation = scores.max(1)
-        return best / self.discriminant.reach.cpu()[relation]
+            offsets = (self.expansion(features) - statistics.means).T
+            squared = (offsets * statistics.scatter.solve(offsets, 0.3)[0]).sum(0)
+            return -squared.sqrt().cpu()[:, None]
+        best, relation = scores.to(self.device).max(1)
+        means = statistics.means[:, -features.shape[1] :][relation]  # without the random part
+        distance = (self.expansion.standardised(features) / 2 - means).norm(dim=1)
+        return torch.stack([best / statistics.reach[relation], -distance], dim=1).cpu()
