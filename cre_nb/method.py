@@ -178,7 +178,7 @@ class Method(Learner):
         raise NotImplementedError
 
     def familiarity(self, features: Tensor, scores: Tensor) -> Tensor:
-        """(rows, signs) that a row is of some known relation, the most telling first, on the host."""
+        """(rows, signs) that a row is of a known relation, the most telling first, on the host."""
         return scores.logsumexp(1, keepdim=True)  # minus the free energy
 
     def freeze(self) -> None:
