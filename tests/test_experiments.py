@@ -16,7 +16,7 @@ def test_the_plan_has_every_method_on_five_orders_with_valid_settings():
         if experiment.part == "fewrel":
             seeds.setdefault(experiment.method, []).extend(experiment.seeds)
     built_in = [name for name, kind in methods().items() if kind.__module__.startswith("cre_nb.")]
-    assert seeds == dict.fromkeys(built_in, list(SEEDS))
+    assert seeds == {name: list(SEEDS) for name in built_in}
 
 
 def test_reproduce_makes_only_what_is_missing(tiny, tmp_path, monkeypatch):
