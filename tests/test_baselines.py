@@ -25,6 +25,12 @@ def make(name, **settings):
     return find_method(name)(tiny_encoder(), device="cpu", **{"precision": "fp32"} | settings)
 
 
+def reloaded(method, folder):
+    method.encoder.save(folder / "encoder")
+    save_method(method, folder)
+    return load_method(folder, folder / "encoder", "cpu")
+
+
 def watch(method):
     """The (rows, options) of each later call of `train_on`."""
     calls, train_on = [], method.train_on
@@ -230,9 +236,8 @@ def test_a_model_on_glove_vectors_loads_and_learns_without_the_file(tmp_path):
     glove.write_text("founded 1 0 0\nleads 0 1 0\nowns 0 0 1\nvisited -1 0 0\n")
     method = find_method("ea-emr")("no encoder is read", device="cpu", vectors=glove, epochs=1)
     method.learn(first)
-    save_method(method, tmp_path / "model")
     glove.unlink()
-    loaded = load_method(tmp_path / "model", "cpu")
+    loaded = reloaded(method, tmp_path)
     for model in (method, loaded):
         model.learn(second)
     assert torch.allclose(loaded.scores(first), method.scores(first), atol=1e-4)
@@ -274,9 +279,8 @@ def test_wikidata_names_are_looked_up_once_and_saved(tmp_path, monkeypatch, capl
     monkeypatch.setattr("cre_nb.recurrent.relation_names", lambda: {"P112": "founded"})
     method = make("ea-emr", epochs=1)
     method.learn([Example("Ada founded Acme", "Ada", "Acme", "P112")])
-    save_method(method, tmp_path)
     monkeypatch.setattr("cre_nb.recurrent.relation_names", offline)
-    loaded = load_method(tmp_path, "cpu")
+    loaded = reloaded(method, tmp_path)
     loaded.learn([Example("Bo left Riga", "Bo", "Riga", "LeftToday")])
     assert not caplog.records
     loaded.learn([Example("Bo sued Helix", "Bo", "Helix", "P1")])
