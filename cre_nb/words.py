@@ -49,6 +49,7 @@ def encoder_vectors(name: str) -> tuple[Any, Tensor]:
 # %% ../nbs/40_words.ipynb #c7445bf2
 def as_model(vectors: Tensor) -> Any:
     """A transformers model whose input embeddings are `vectors`."""
+    transformers.logging.disable_progress_bar()  # saving would draw one
     count, width = vectors.shape
     config = transformers.BertConfig(
         vocab_size=count, hidden_size=width, num_hidden_layers=0, num_attention_heads=1
