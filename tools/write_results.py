@@ -1,0 +1,87 @@
+"""Write docs/results.md, and the README's headline table and figure, from the files in results/."""
+
+import json
+import re
+from pathlib import Path
+
+import pandas as pd
+
+from cre_nb.comparison import accuracy_table, published
+from cre_nb.groups import group_runs
+from cre_nb.plots import plot_accuracy
+from cre_nb.results import Result, load_results
+
+ROOT = Path(__file__).resolve().parents[1]
+PAPERS = ["Prototypes+ELI", "Class-wise decorrelation"]
+
+
+def grid(rows: list[dict] | pd.DataFrame) -> str:
+    """A Markdown table."""
+    return pd.DataFrame(rows).fillna("").astype(str).to_markdown(index=False, disable_numparse=True)
+
+
+def headline_runs() -> list[Result]:
+    """`gaussian` on FewRel, with its defaults."""
+    runs = load_results(ROOT / "results" / "fewrel")
+    return [r for r in runs if r.method == "gaussian" and r.split == "test" and not r.overrides]
+
+
+def headline() -> str:
+    """Our T10 beside the two papers' and the best published."""
+    rows = [
+        {
+            "Method": f"`gaussian`, {group.encoder}",
+            "T10": f"{group.accuracy()[0][-1]:.1f}",
+            "Source": f"measured: {len(group.runs)} of 5 task orders, {group.first.device}",
+        }
+        for group in group_runs(headline_runs())
+    ]
+    theirs = published("fewrel")
+    for row in theirs[theirs["method"].isin(PAPERS) | (theirs.index == 0)].itertuples():
+        rows.append({"Method": row.method, "T10": row.T10, "Source": f"published: {row.source}"})
+    return grid(rows)
+
+
+def runs_table(dataset: str) -> str:
+    """Every saved run on a data set."""
+    runs = load_results(ROOT / "results" / dataset)
+    cells, groups = accuracy_table(runs, with_published=False).cells(), group_runs(runs)
+    cells["threads"] = [group.first.threads for group in groups]
+    cells["peak GB"] = [f"{group.values('peak_bytes').max() / 1e9:.1f}" for group in groups]
+    names = ["method", "encoder", "runs", "T1", "T5", "T10", "macro F1", "sentences", "bytes"]
+    return grid(cells[[*names, "device", "threads", "seconds", "peak GB"]])
+
+
+def measurement(name: str) -> str:
+    """One file of results/measurements/, with the command and hardware that made it."""
+    found = json.loads((ROOT / "results" / "measurements" / f"{name}.json").read_bytes())
+    command, threads = found.pop("command"), found.pop("threads")
+    where = f"{found.pop('device')}, threads: {threads}, torch {found.pop('torch')}"
+    encoder = f" Encoder: {name}." if (name := found.pop("encoder")) else ""
+    note = f" {found.pop('note')}" if "note" in found else ""
+    if "cases" in found:
+        table = grid(pd.DataFrame(found["cases"], dtype=object))
+    else:
+        flat = pd.json_normalize(found, sep=": ").astype(object).iloc[0]
+        table = grid([{"Figure": key, "Value": value} for key, value in flat.items()])
+    return f"`{command}`. One run on {where}.{encoder}{note}\n\n{table}"
+
+
+def filled(text: str) -> str:
+    """`text` with what lies between each `<!-- KIND NAME -->` and `<!-- end -->` made afresh."""
+    makers = {"headline": lambda _: headline(), "runs": runs_table, "measurement": measurement}
+
+    def block(match: re.Match) -> str:
+        return f"{match[1]}\n\n{makers[match[2]](match[3])}\n\n<!-- end -->"
+
+    return re.sub(
+        r"(<!-- (headline|runs|measurement) ?(\S*) -->).*?<!-- end -->", block, text, flags=re.S
+    )
+
+
+if __name__ == "__main__":
+    for page in (ROOT / "README.md", ROOT / "docs" / "results.md"):
+        page.write_text(filled(page.read_text(encoding="utf-8")), encoding="utf-8")
+    plot_accuracy(headline_runs(), published=PAPERS).figure.savefig(
+        ROOT / "docs" / "fewrel.png", dpi=100
+    )
