@@ -100,19 +100,15 @@ def _changes(
 ) -> dict[str, Change]:
     truth = np.array([new.schema.names[kind] for kind in new.holdout.classes], object)
     after = before = np.array(new.schema.relations, object)[scores.argmax(1)]
-    if old.method.tasks and len(truth) and (comparable := old.method.frozen == new.method.frozen):
-        scores = old.judge(new.holdout.features(old.method))[0][::2]
-        before = np.array(old.schema.relations, object)[scores.argmax(1)]
-    else:
-        comparable = False
-    added, known = (
-        Counter(new.schema.names[str(e.relation)] for e in fresh),
-        set(old.schema.relations),
-    )
+    known = set()  # an old model cannot read features that were frozen only in this update
+    if old.method.tasks and old.method.frozen == new.method.frozen:
+        scores, known = old.judge(new.holdout.features(old.method))[0], set(old.schema.relations)
+        before = np.array(old.schema.relations, object)[scores[::2].argmax(1)]
+    added = Counter(new.schema.names[str(example.relation)] for example in fresh)
     changes = {}
     for name in new.schema.relations:
         own = truth == name
-        was = list(before[own]) if comparable and name in known else []
+        was = list(before[own]) if name in known else []
         changes[name] = change(name, added[name], was, list(after[own]))
     return changes
 

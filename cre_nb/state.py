@@ -70,4 +70,4 @@ def load_method(
     method.memory = method.encoder.tokenize(examples, labels)
     if record["frozen"]:
         method.freeze()
-    return method
+    return method.to(method.device)  # which also packs a recurrent layer's weights for cuDNN
