@@ -46,10 +46,14 @@ def test_the_discriminant_agrees_with_scikit_learn(width):
     probe, model = np.float32(rng.normal(size=(20, width)) + 5), Discriminant()
     for part in np.split(np.arange(47), [1, 20, 21]):
         model.add(torch.from_numpy(features[part]), torch.from_numpy(labels[part]))
-    model.solve(0.3)
+    model.solve(0.3, correction=0)
     ours = model(torch.from_numpy(probe)).numpy()
     theirs = sklearn_scores(features, labels, probe, 0.3)
     np.testing.assert_allclose(ours - ours.mean(1, keepdims=True), theirs, atol=5e-3)
+    model.solve(0.3)  # the correction adds to each class a constant, in proportion to 1 / its rows
+    added = (model(torch.from_numpy(probe)).numpy() - ours) * [30, 12, 5]
+    assert added.min() > 0
+    np.testing.assert_allclose(added, added.mean(), rtol=0.01)
 
 
 def test_the_method_agrees_with_scikit_learn_on_its_own_features(tiny):
