@@ -73,6 +73,14 @@ def _seeds(text: str) -> list[int]:
     return [int(seed) for seed in text.split(",")]
 
 
+def _report(results: list, out: Path) -> None:
+    from cre_nb.report import write_report
+
+    print(written := write_report(results, out))
+    figures = [str(path) for path in written.files if path.name.endswith("-accuracy.png")]
+    print(f"\nReport: {written.files[0]}", *(f"Figure: {path}" for path in figures), sep="\n")
+
+
 def _probe(name: str) -> Any:
     from cre_nb.experiments import PROBES
 
@@ -122,7 +130,6 @@ def benchmark(
 
     from cre_nb import ranks
     from cre_nb.encoder import DEFAULT_ENCODER
-    from cre_nb.report import write_report
     from cre_nb.sweep import default_folder, sweep
 
     encoder = encoder or DEFAULT_ENCODER
@@ -142,7 +149,7 @@ def benchmark(
             probes=[_probe(name) for name in analyse or ()],
         )
     if _leads():
-        print(write_report(results, out / "report"))
+        _report(results, out / "report")
 
 
 @app.command()
@@ -154,12 +161,11 @@ def report(
     device: Annotated[str, typer.Option(hidden=True)] = "auto",
 ) -> None:
     """Write tables and figures from saved results, beside the published rows."""
-    from cre_nb.report import write_report
     from cre_nb.results import load_results
 
     if not (results := load_results(folder)):
         raise InputError(f"There are no results under {folder}. Make some with `cre benchmark`.")
-    print(write_report(results, out or folder / "report"))
+    _report(results, out or folder / "report")
 
 
 @app.command()

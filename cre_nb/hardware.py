@@ -95,5 +95,5 @@ def seeded(*key: object) -> Iterator[None]:
 def progress(label: str, items: Iterable | None = None, total: int | None = None) -> tqdm:
     """A progress bar that shows only for long work, and disappears when it is done."""
     live = sys.stderr.isatty() or "ipykernel" in sys.modules
-    interval = 0.5 if live else 30
-    return tqdm(items, label, total, leave=False, delay=3, mininterval=interval, maxinterval=60)
+    style = {"mininterval": 0.5} if live else {"mininterval": 30, "position": 0}
+    return tqdm(items, label, total, leave=False, delay=3, maxinterval=60, **style)
