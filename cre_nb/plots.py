@@ -28,7 +28,6 @@ from .results import Result
 COLOURS = {
     "gaussian": "#0072b2",
     "gaussian-drift": "#56b4e9",
-    "gaussian-duo": "#1b2a80",
     "finetune": "#d55e00",
     "replay": "#e69f00",
     "joint": "#000000",
