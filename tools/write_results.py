@@ -17,7 +17,13 @@ PAPERS = ["Prototypes+ELI", "Class-wise decorrelation"]
 
 def grid(rows: list[dict] | pd.DataFrame) -> str:
     """A Markdown table."""
-    return pd.DataFrame(rows).fillna("").astype(str).to_markdown(index=False, disable_numparse=True)
+    return (
+        pd.DataFrame(rows)
+        .astype(object)
+        .fillna("")
+        .astype(str)
+        .to_markdown(index=False, disable_numparse=True)
+    )
 
 
 def headline_runs() -> list[Result]:
