@@ -13,6 +13,11 @@ ENCODERS = [
 ]
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Bytes stay out of test ids: an archive holds the time, and workers must agree on the ids."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture(scope="session")
 def tiny():
     """The folder of a tiny random BERT."""
