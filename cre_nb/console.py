@@ -10,17 +10,17 @@ __all__ = ['Model', 'File', 'Device', 'Json', 'EncoderName', 'Sets', 'Plugin', '
 import csv
 import json
 import logging
-import os
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated, Any, TextIO
+from typing import Annotated, Any
 
 import typer
 
 from .errors import InputError
 from .escaping import csv_cell
+from .files import whole_file
 
 # %% ../nbs/91_console.ipynb #50dd020d
 def _option(name: str, description: str, **more: Any) -> Any:
@@ -70,20 +70,6 @@ def note(text: object) -> None:
     logging.getLogger("cre_nb").info("%s", text)
 
 
-@contextmanager
-def _destination(out: Path | None) -> Iterator[TextIO]:
-    if out is None:
-        yield sys.stdout
-        return
-    partial = out.with_name(f".{out.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("w", encoding="utf-8", newline="") as file:
-            yield file
-        partial.replace(out)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def _cell(value: Any) -> Any:
     if isinstance(value, list):
         value = "; ".join(f"{item['relation']} ({item['score']:.3f})" for item in value)
@@ -94,7 +80,7 @@ def write_records(
     records: Iterable[dict], columns: list[str], as_json: bool, out: Path | None
 ) -> None:
     """Write JSON lines, or CSV with `columns`, where `head_start` is `record["head"]["start"]`."""
-    with _destination(out) as file:
+    with whole_file(out) if out else nullcontext(sys.stdout) as file:
         if as_json or (out and out.suffix.lower() in (".jsonl", ".json")):
             file.writelines(json.dumps(record) + "\n" for record in records)
             return

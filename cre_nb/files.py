@@ -4,18 +4,20 @@
 
 # %% auto #0
 __all__ = ['MAX_ROW', 'MAX_DEPTH', 'MAX_UNPACKED', 'MAX_EXPANSION', 'TOO_LONG', 'attempt', 'open_zip', 'pieces', 'numbered',
-           'json_line', 'json_records']
+           'json_line', 'json_records', 'whole_file']
 
 # %% ../nbs/04_files.ipynb #2e35b6a6
 import ast
 import gzip
 import io
 import json
+import os
 import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, ParamSpec, TypeVar
+from typing import IO, Any, ParamSpec, TextIO, TypeVar
 
 from .errors import InputError
 
@@ -209,3 +211,15 @@ def json_records(lines: Iterator[str], grouped: bool) -> Iterator[tuple[int, int
             for number in _members(cursor, "[", "]"):
                 line, value = _value(cursor)
                 yield line, number, group, value
+
+# %% ../nbs/04_files.ipynb #be934acc
+@contextmanager
+def whole_file(path: Path) -> Iterator[TextIO]:
+    """Open `path` to write UTF-8 text. It appears only if the block ends without an error."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("w", encoding="utf-8", newline="") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

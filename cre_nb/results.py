@@ -7,12 +7,12 @@ __all__ = ['FORMAT', 'Result', 'read_result', 'load_results']
 
 # %% ../nbs/14_results.ipynb #bfb2e591
 import json
-import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from .errors import InputError
+from .files import whole_file
 
 # %% ../nbs/14_results.ipynb #7830cc58
 FORMAT = 1
@@ -59,9 +59,8 @@ class Result:
         """Write the file whole or not at all, with one key a line."""
         items = asdict(self).items()
         lines = [f' "{key}": {json.dumps(value, separators=(",", ":"))}' for key, value in items]
-        partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-        partial.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
-        partial.replace(path)
+        with whole_file(path) as file:
+            file.write("{\n" + ",\n".join(lines) + "\n}\n")
 
 # %% ../nbs/14_results.ipynb #bc910336
 def read_result(path: Path) -> Result | None:
