@@ -7,12 +7,14 @@ __all__ = ['answer', 'stream_answers', 'stream_triples']
 
 # %% ../nbs/89_answers.ipynb #bb90d850
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from . import ranks
+from .batches import Rows
+from .blocks import chunks
 from .entities import Finder, Triple, by_sentence, given_spans, pairs, sentences
 from .errors import InputError
 from .evaluation import Prediction
@@ -22,18 +24,23 @@ from .labels import is_negative
 from .readers import BadRow
 
 # %% ../nbs/89_answers.ipynb #d6c9643e
-def _probabilities(known: Knowledge, examples: Sequence[Example]) -> np.ndarray:
-    with ranks.sharing(len(examples) >= ranks.size() > 1):
-        features = known.method.features(examples[ranks.share(len(examples))])
+def _probabilities(known: Knowledge, features: Tensor) -> np.ndarray:
+    """(rows, relations), for the rows of every rank, given the features of this rank's."""
+    found = np.zeros((0, len(known.schema.relations)))
+    if len(features):
         found = known.calibration.probabilities(*known.judge(features))
-        return ranks.joined(torch.from_numpy(found)).numpy()
+    return ranks.joined(torch.from_numpy(found)).numpy()
 
 
 def answer(
-    known: Knowledge, examples: Sequence[Example], threshold: float | None, top_k: int = 0
+    known: Knowledge,
+    examples: Sequence[Example],
+    features: Tensor,
+    threshold: float | None,
+    top_k: int,
 ) -> list[Prediction]:
     """A prediction for each example; with `threshold` None, one that always names a relation."""
-    names, probabilities = known.schema.relations, _probabilities(known, examples)
+    names, probabilities = known.schema.relations, _probabilities(known, features)
     negative = np.array([is_negative(name) for name in names])
     shown = np.array([name not in known.schema.retired for name in names])
     if threshold is None and not (shown := shown & ~negative).any():
@@ -60,22 +67,23 @@ def answer(
     ]
 
 # %% ../nbs/89_answers.ipynb #af01d274
-def _chunks(items: Iterable, size: int) -> Iterator[list]:
-    iterator = iter(items)
-    while chunk := list(islice(iterator, size)):
-        yield chunk
-
-
 def stream_answers(
     known: Knowledge, rows: Iterable[Example | BadRow], threshold: float | None, top_k: int = 0
 ) -> Iterator[Prediction]:
     """A prediction for each of `rows`, in order."""
-    for chunk in _chunks(
-        rows, ranks.size() * (16384 if known.method.device.type == "cuda" else 2048)
-    ):
-        answers = iter(
-            answer(known, [row for row in chunk if isinstance(row, Example)], threshold, top_k)
-        )
+    method = known.method
+
+    def prepare(chunk: list) -> tuple[list, list[Example], Rows]:
+        good = [row for row in chunk if isinstance(row, Example)]
+        return chunk, good, method.tokenize(good[ranks.share(len(good))])
+
+    size = ranks.size() * (4096 if method.device.type == "cuda" else 2048)
+    prepared = map(prepare, chunks(rows, size))
+    following = next(prepared, None)
+    while following:
+        chunk, good, own = following
+        features, following = method.features(own), next(prepared, None)
+        answers = iter(answer(known, good, features, threshold, top_k))
         for row in chunk:
             yield next(answers) if isinstance(row, Example) else Prediction("error", error=str(row))
 
@@ -93,7 +101,7 @@ def _marked(
     every = (
         (number, sentence) for number, text in enumerate(texts) for sentence in sentences(text)
     )
-    for chunk in _chunks(every, 256):
+    for chunk in chunks(every, 256):
         found = entities([sentence.text for _, sentence in chunk])
         for (number, sentence), offsets in zip(chunk, found, strict=True):
             spans = given_spans(sentence.text, offsets)
@@ -108,7 +116,7 @@ def stream_triples(
     known: Knowledge, texts: Iterable[str], entities: Sequence[Entity] | Finder, threshold: float
 ) -> Iterator[Triple]:
     """The relations in `texts`, sentence by sentence."""
-    for chunk in _chunks(_marked(texts, entities), 256):
+    for chunk in chunks(_marked(texts, entities), 256):
         places = [
             (number, sentence, head, tail)
             for number, sentence, spans in chunk

@@ -93,8 +93,10 @@ def lay_out(rows: Rows, index: np.ndarray, lines: int, width: int, device: torch
     picks = np.concatenate([cell[:, :3], names.reshape(len(ids), -1)], axis=1)
     weights = ((piece < size) / size).astype(np.float32)
     arrays = [*grids.reshape(3, lines, width), picks, weights, rows.labels.numpy()[index], index]
-    early = device.type == "cuda"  # MPS might read an array after it has been freed
-    return Batch(*(torch.from_numpy(array).to(device, non_blocking=early) for array in arrays))
+    tensors = map(torch.from_numpy, arrays)
+    if device.type == "cuda":  # from pinned memory, a copy does not make the host wait
+        return Batch(*(tensor.pin_memory().to(device, non_blocking=True) for tensor in tensors))
+    return Batch(*(tensor.to(device) for tensor in tensors))
 
 # %% ../nbs/23_batches.ipynb #5c284b8a
 _LINE = 128  # pieces a line: enough to level the lines, few enough that attention stays cheap

@@ -263,12 +263,12 @@ def learn(
     skip_bad: console.SkipBad = False,
 ) -> None:
     """Create or update a model, and report what changed for each relation."""
-    from cre_nb.readers import read
+    from cre_nb.blocks import Labelled
     from cre_nb.storage import revisions
 
     settings: dict[str, Any] = assignments("--set", sets)
     exists = bool(revisions(model))
-    examples = [row for file in files for row in read(file, labelled=True, **reading(context))]
+    examples = Labelled(files, **reading(context))
 
     from cre_nb import ranks
     from cre_nb.encoder import DEFAULT_ENCODER

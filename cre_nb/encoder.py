@@ -7,6 +7,7 @@ __all__ = ['DEFAULT_ENCODER', 'load_pretrained', 'QuickDropout', 'read_out', 'En
 
 # %% ../nbs/24_encoder.ipynb #d266631f
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -125,11 +126,13 @@ class Encoder(nn.Module):
         """Features of shape (rows, layers x width); layer 0 is the embeddings."""
         real = batch.sentence >= 0
         inputs = {"input_ids": batch.ids.where(real, self.padding), "attention_mask": real}
-        if self.packs and (self.training or len(batch.ids) < len(batch.row)):
+        if self.packs:
             apart = batch.sentence[:, None, :, None] != batch.sentence[:, None, None]
             inputs["attention_mask"] = apart.to(self.hardware.dtype) * -1e4  # added to the logits
             inputs["position_ids"] = batch.positions + self.first_position
-        states = self.model(**inputs, output_hidden_states=True).hidden_states
+        narrow = self.model.dtype != torch.float32  # frozen; autocast would widen it again
+        with torch.autocast(batch.ids.device.type, enabled=False) if narrow else nullcontext():
+            states = self.model(**inputs, output_hidden_states=True).hidden_states
         return torch.cat([read_out(states[layer], batch, self.style) for layer in layers], dim=1)
 
     def freeze(self) -> None:

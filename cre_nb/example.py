@@ -10,7 +10,7 @@ import re
 import unicodedata
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
-from operator import attrgetter
+from operator import attrgetter, index
 from typing import NamedTuple
 
 from .errors import InputError
@@ -89,8 +89,8 @@ def locate(text: str, entity: Entity) -> Span:
     if isinstance(entity, str):
         return mentions(text, entity)[0]
     try:
-        start, end = entity[0].__index__(), entity[1].__index__()
-    except (AttributeError, LookupError, TypeError):
+        start, end = index(entity[0]), index(entity[1])
+    except (LookupError, TypeError):
         raise InputError(f"an entity is a name or (start, end), not {quoted(entity)}") from None
     if not 0 <= start < end <= len(text):
         raise InputError(f"span {start}..{end} does not lie in a text of {len(text)} characters")
@@ -100,6 +100,12 @@ def locate(text: str, entity: Entity) -> Span:
         raise InputError(f"span {start}..{end} is {quoted(cut)}, not {quoted(name)}; {_COUNTING}")
     if not (trimmed := cut.strip()):
         raise InputError(f"span {start}..{end} holds only spaces")
+    if (
+        type(entity) is Span
+        and trimmed == cut == name
+        and type(entity.start) is type(entity.end) is int
+    ):
+        return entity
     start += cut.index(trimmed)
     return Span(start, start + len(trimmed), trimmed)
 
@@ -165,18 +171,22 @@ class Example:
             if len(relation) > MAX_NAME:
                 raise InputError(f"the relation's name has more than {MAX_NAME:,} characters")
         head, tail, _ = locate_pair(text, head, tail)
+        self._fill(text, head, tail, relation)
+
+    def _fill(self, text: str, head: Span, tail: Span, relation: str | None) -> "Example":
         object.__setattr__(self, "text", text)
         object.__setattr__(self, "head", head)
         object.__setattr__(self, "tail", tail)
         object.__setattr__(self, "relation", relation)
+        return self
 
     def exchanged(self) -> "Example":
         """The same sentence with head and tail exchanged, and so with no known relation."""
-        return Example(self.text, self.tail, self.head)
+        return object.__new__(Example)._fill(self.text, self.tail, self.head, None)
 
     def unlabelled(self) -> "Example":
         """The same pair without its relation."""
-        return Example(self.text, self.head, self.tail)
+        return object.__new__(Example)._fill(self.text, self.head, self.tail, None)
 
     def marked(self) -> str:
         """The text for display, with `<h></h>` round the head and `<t></t>` round the tail."""

@@ -15,6 +15,7 @@ from typing import Any, Self
 
 from . import ranks
 from .answers import stream_answers, stream_triples
+from .blocks import BLOCK, Labelled
 from .encoder import DEFAULT_ENCODER
 from .entities import DEFAULT_NER, Finder, Recogniser, Triples
 from .errors import InputError
@@ -75,13 +76,14 @@ class Learning(Tabular):
 
     def learn(self, data: Any, **options: Any) -> Update:
         """Learn new relations, more rows of old ones, or both. An error changes nothing."""
-        if not (examples := read(data, labelled=True, **options)):
-            raise InputError("There are no rows to learn.")
-        if ranks.size() > 1 and not self.method.shares_rows:
-            raise InputError(
-                f"{self.method.name} learns in one process; start it without torchrun."
-            )
-        self.known, update = updated(self.known, examples)
+        rows, method = (
+            data if isinstance(data, Labelled) else Labelled([data], **options),
+            self.method,
+        )
+        if ranks.size() > 1 and not method.additive:
+            raise InputError(f"{method.name} learns in one process; start it without torchrun.")
+        size = max(BLOCK, getattr(method.settings, "adapt_rows", 0)) if method.additive else None
+        self.known, update = updated(self.known, rows.blocks(size, mixed=not method.frozen))
         return update
 
     def rename(self, old: str, new: str) -> None:

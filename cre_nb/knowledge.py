@@ -7,7 +7,7 @@ __all__ = ['Knowledge', 'updated']
 
 # %% ../nbs/87_knowledge.ipynb #1d6b3e0e
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from copy import copy, deepcopy
 from dataclasses import dataclass, field, replace
 
@@ -96,7 +96,7 @@ def _unseen(known: Knowledge, examples: Sequence[Example]) -> list[Example]:
 
 
 def _changes(
-    old: Knowledge, new: Knowledge, scores: np.ndarray, fresh: list[Example]
+    old: Knowledge, new: Knowledge, scores: np.ndarray, added: Counter[str]
 ) -> dict[str, Change]:
     truth = np.array([new.schema.names[kind] for kind in new.holdout.classes], object)
     after = before = np.array(new.schema.relations, object)[scores.argmax(1)]
@@ -104,7 +104,6 @@ def _changes(
     if old.method.tasks and old.method.frozen == new.method.frozen:
         scores, known = old.judge(new.holdout.features(old.method))[0], set(old.schema.relations)
         before = np.array(old.schema.relations, object)[scores[::2].argmax(1)]
-    added = Counter(new.schema.names[str(example.relation)] for example in fresh)
     changes = {}
     for name in new.schema.relations:
         own = truth == name
@@ -125,20 +124,22 @@ def _notes(known: Knowledge, changes: dict[str, Change]) -> list[str]:
     return [*notes, f"The model holds {known.stored_sentences or 'none'} of your sentences."]
 
 
-def updated(old: Knowledge, examples: Sequence[Example]) -> tuple[Knowledge, Update]:
-    """What `old` becomes by learning labelled `examples`, and a report. `old` is not changed."""
-    new = old.clone()
-    fresh = _unseen(new, examples)
-    if fresh:
+def updated(old: Knowledge, blocks: Iterable[Sequence[Example]]) -> tuple[Knowledge, Update]:
+    """What `old` becomes by learning each block of labelled rows, and a report. `old` stays."""
+    new, added, repeats = old.clone(), Counter[str](), 0
+    for examples in blocks:
+        fresh = _unseen(new, examples)
+        repeats += len(examples) - len(fresh)
+        added.update(new.schema.names[str(example.relation)] for example in fresh)
         fit, held = set_aside(fresh, new.fitted, Counter(new.holdout.classes))
         if fit:
             new.method.learn(fit)
         new.holdout.add(held, new.method)
         new.fitted.update(str(example.relation) for example in fit)
+    if added:
         new.parts["state"] = new_part("state")
         if not old.method.frozen:
             new.parts["encoder"] = new_part("encoder")
-    changes = _changes(old, new, new.calibrate(), fresh)
-    repeats = len(examples) - len(fresh)
+    changes = _changes(old, new, new.calibrate(), added)
     notes = [f"Skipped {repeats:,} rows that were repeats or already learned."] * bool(repeats)
-    return new if fresh else old, Update(changes, notes + _notes(new, changes))
+    return new if added else old, Update(changes, notes + _notes(new, changes))

@@ -139,7 +139,7 @@ class Method(Learner):
     """A continual learner. Subclasses that set `name` can be found by it."""
 
     name: ClassVar[str]
-    shares_rows: ClassVar[bool] = False  # whether `fit` can share a task among processes
+    additive: ClassVar[bool] = False  # a task may be split into blocks, and among processes
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):

@@ -7,8 +7,8 @@ __all__ = ['Style', 'NAME_PIECES', 'Tokens', 'window', 'Marker']
 
 # %% ../nbs/22_tokens.ipynb #89d17898
 from bisect import bisect_right
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -38,14 +38,11 @@ def _shares(lengths: Sequence[int], weights: Sequence[int], room: int) -> list[i
     return capped(bisect_right(range(room + 1), room, key=lambda cap: sum(capped(cap))) - 1)
 
 
-def window(parts: list[list[int]], apart: bool, room: int) -> list[list[int]]:
-    """Shorten (before, entity, between, entity, after) to `room` pieces in all.
-
-    Unless the entities lie `apart`, the middle part is their overlap and counts as entity.
-    """
+def window(parts: list[list[int]], room: int) -> list[list[int]]:
+    """Shorten (before, entity, between, entity, after) to `room` pieces in all."""
     lengths = [len(part) for part in parts]
-    named = _shares(lengths, [0, 1, int(not apart), 1, 0], room)
-    context = _shares(lengths, [1, 0, 2 * apart, 0, 1], room - sum(named))
+    named = _shares(lengths, [0, 1, 0, 1, 0], room)
+    context = _shares(lengths, [1, 0, 2, 0, 1], room - sum(named))
     keep = [a + b for a, b in zip(named, context, strict=True)]
     starts = [0, *((size + 1) // 2 for size in keep[1:4]), keep[4]]  # kept from each part's start
     return [
@@ -54,18 +51,11 @@ def window(parts: list[list[int]], apart: bool, room: int) -> list[list[int]]:
     ]
 
 # %% ../nbs/22_tokens.ipynb #9a433d75
-def _edges(example: Example) -> list[tuple[int, bool, int]]:
-    """(offset, opens, 0 for head or 1 for tail) of the four edges, in text order."""
-    head, tail = example.head, example.tail
-    return sorted(
-        [(head[0], True, 0), (head[1], False, 0), (tail[0], True, 1), (tail[1], False, 1)]
-    )
-
-
-def _parts(text: str, edges: list[tuple[int, bool, int]]) -> list[str]:
+def _parts(example: Example) -> list[str]:
     """The five stretches of text, each led by the space that starts a word for BPE tokenizers."""
-    cuts = [0, edges[0][0], edges[1][0], edges[2][0], edges[3][0], len(text)]
-    return [(" " + text[start:end].lstrip()).rstrip() for start, end in pairwise(cuts)]
+    text, (first, second) = example.text, sorted((example.head, example.tail))
+    parts = text[: first.start], first.text, text[first.end : second.start], second.text
+    return [(" " + part.lstrip()).rstrip() for part in (*parts, text[second.end :])]
 
 # %% ../nbs/22_tokens.ipynb #40ed3158
 class Marker:
@@ -89,50 +79,40 @@ class Marker:
         if self.room < 2 * NAME_PIECES:
             raise InputError(f"A window of {length} word pieces is too short; use 48 or more.")
 
-    def pieces(self, texts: list[str]) -> list[list[int]]:
+    def pieces(self, texts: list[str]) -> Iterator[list[int]]:
         """The ids of each text, in which nothing acts as a special token."""
         backend = self.tokenizer.backend_tokenizer
         backend.no_padding()
         backend.no_truncation()
         backend.encode_special_tokens = True
-        found = [row.ids for row in backend.encode_batch_fast(texts, add_special_tokens=False)]
         plain = self.special.isdisjoint  # a unigram model can still spell "</s>" as one piece
-        return [
-            ids if plain(ids) else [self.unknown if i in self.special else i for i in ids]
-            for ids in found
-        ]
+        for row in backend.encode_batch_fast(texts, add_special_tokens=False):
+            ids = row.ids
+            yield ids if plain(ids) else [self.unknown if i in self.special else i for i in ids]
 
     def __call__(self, examples: Sequence[Example]) -> list[Tokens]:
-        """Tokenise `examples`, a thousand at a time."""
+        """Tokenise `examples`, a few thousand at a time."""
         tokens = []
-        for start in range(0, len(examples), 1024):
-            chunk = [(row.text, _edges(row)) for row in examples[start : start + 1024]]
-            parts = self.pieces([part for text, edges in chunk for part in _parts(text, edges)])
-            for row, (_, edges) in enumerate(chunk):
-                tokens.append(self._join(parts[5 * row : 5 * row + 5], edges))
+        for start in range(0, len(examples), 4096):
+            chunk = examples[start : start + 4096]
+            pieces = self.pieces([part for row in chunk for part in _parts(row)])
+            tokens += [self._join(list(islice(pieces, 5)), row.head < row.tail) for row in chunk]
         return tokens
 
-    def _join(self, parts: list[list[int]], edges: list[tuple[int, bool, int]]) -> Tokens:
+    def _join(self, parts: list[list[int]], head_first: bool) -> Tokens:
         if sum(map(len, parts)) > self.room:
-            parts = window(parts, apart=not edges[1][1], room=self.room)
+            parts = window(parts, self.room)
         ids, starts, sizes = [self.cls, *parts[0]], [0, 0], [0, 0]
-        for (_, opens, entity), part in zip(edges, parts[1:], strict=True):
-            if not opens:
-                sizes[entity] = min(max(len(ids) - starts[entity], 1), NAME_PIECES)
-            ids += self.marks[entity][opens]
-            if opens:
-                starts[entity] = len(ids)
-            ids += part
+        for entity, at in ((0, 1), (1, 3)) if head_first else ((1, 1), (0, 3)):
+            closes, opens = self.marks[entity]
+            starts[entity] = len(ids) + len(opens)
+            sizes[entity] = min(len(parts[at]) or 1, NAME_PIECES)
+            ids += opens + parts[at] + closes + parts[at + 1]
         (head, tail), blank = starts, 0
         if self.prompt:
             blank = len(ids) + sizes[0]
-            ids += [
-                *ids[head : head + sizes[0]],
-                self.mask,
-                *ids[tail : tail + sizes[1]],
-                *self.stop,
-            ]
+            names = ids[head : head + sizes[0]], ids[tail : tail + sizes[1]]
+            ids += [*names[0], self.mask, *names[1], *self.stop]
         ids.append(self.sep)
-        return Tokens(
-            np.array(ids, np.int32), (head - 1, tail - 1, blank, head, tail), tuple(sizes)
-        )
+        slots = head - 1, tail - 1, blank, head, tail
+        return Tokens(np.array(ids, np.int32), slots, tuple(sizes))

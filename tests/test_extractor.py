@@ -241,3 +241,8 @@ def test_users_text_stays_text_in_jupyter(tiny):
     ]
     for report in shown:
         assert "<img" not in report._repr_html_() and "&lt;img" in report._repr_html_()
+
+
+def test_rows_that_are_all_bad_each_get_an_error(model):
+    found = model.predict([{"text": "Ada left.", "head": "Ada", "tail": "Acme"}] * 2)
+    assert [prediction.status for prediction in found] == ["error", "error"]

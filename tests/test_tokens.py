@@ -89,7 +89,7 @@ def test_too_short_a_window_is_refused(tiny):
 @given(st.lists(st.integers(0, 60), min_size=5, max_size=5), st.integers(16, 80))
 def test_a_window_fits_and_cuts_context_before_entities(lengths, room):
     parts = [list(range(length)) for length in lengths]
-    kept = window(parts, apart=True, room=room)
+    kept = window(parts, room)
     assert min(room - 3, sum(lengths)) <= sum(map(len, kept)) <= room
     assert all(part == sorted(set(part)) for part in kept)
     assert kept[0] == parts[0][len(parts[0]) - len(kept[0]) :]

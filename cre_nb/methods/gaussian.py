@@ -54,7 +54,7 @@ class Gaussian(Method):
     """Discriminant analysis on expanded features of an encoder that is adapted once."""
 
     name = "gaussian"
-    shares_rows = True
+    additive = True
 
     @dataclass(frozen=True)
     class Settings(Method.Settings):

@@ -22,7 +22,7 @@ class GaussianDrift(Gaussian):
     """Discriminant analysis whose statistics follow an encoder that keeps learning."""
 
     name = "gaussian-drift"
-    shares_rows = False
+    additive = False
 
     @dataclass(frozen=True)
     class Settings(Gaussian.Settings):
