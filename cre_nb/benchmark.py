@@ -6,6 +6,8 @@
 __all__ = ['Exam', 'Probe', 'peak_bytes', 'run']
 
 # %% ../nbs/66_benchmark.ipynb #9debf0e8
+import math
+import os
 import sys
 import time
 from collections import Counter
@@ -157,7 +159,9 @@ def run(
 
 
 def _conditions(learner: Method) -> dict[str, Any]:
+    devices = torch.cuda.device_count() if learner.device.type == "cuda" else 1
     return {
+        "sharing": math.ceil(int(os.environ.get("LOCAL_WORLD_SIZE", 1)) / devices),
         "device": learner.hardware.name,
         "precision": str(learner.hardware.dtype).removeprefix("torch."),
         "threads": torch.get_num_threads(),

@@ -7,6 +7,7 @@ __all__ = ['app', 'MAX_PLAIN_TEXT', 'main', 'benchmark', 'report', 'reproduce', 
            'extract', 'relations', 'rollback']
 
 # %% ../nbs/92_cli.ipynb #391825a9
+import gc
 import json
 import logging
 import os
@@ -59,7 +60,9 @@ def _opened(model: Path, device: str, plugin: str | None) -> Iterator[Any]:
     if plugin:
         resolve_method(plugin)
     with ranks.launched():
-        yield RelationExtractor.load(model, device)
+        extractor = RelationExtractor.load(model, device)
+        gc.freeze()  # or each collection would walk all that torch and transformers have loaded
+        yield extractor
 
 
 def _leads() -> bool:

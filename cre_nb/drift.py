@@ -30,7 +30,8 @@ def fit_drift(before: Tensor, after: Tensor, weights: Tensor, shrink: float = 1.
     centre, moved = shares @ before, shares @ (after - before)
     rows, scatter = (before - centre) * shares.sqrt()[:, None], Scatter()
     scatter.add(rows)
-    change, _ = scatter.solve(rows.T @ ((after - before - moved) * shares.sqrt()[:, None]), shrink)
+    inverse, _ = scatter.inverse(shrink)
+    change = inverse(rows.T @ ((after - before - moved) * shares.sqrt()[:, None]))
     offset = moved - centre @ change
     change.diagonal().add_(1)
     return Affine(change, offset)

@@ -6,8 +6,8 @@
 __all__ = ['DEFAULT_ENCODER', 'load_pretrained', 'QuickDropout', 'read_out', 'Encoder']
 
 # %% ../nbs/24_encoder.ipynb #d266631f
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .batches import Batch, Rows
 from .errors import InputError
@@ -84,6 +85,8 @@ def read_out(states: Tensor, batch: Batch, style: Style) -> Tensor:
 
 # %% ../nbs/24_encoder.ipynb #6427d837
 _PACKABLE = {"bert", "distilbert", "electra", "roberta", "xlm-roberta", "camembert"}
+# Not cuDNN's attention, which plans afresh for each shape and so halves the speed of a first pass.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Encoder(nn.Module):
@@ -131,9 +134,24 @@ class Encoder(nn.Module):
             inputs["attention_mask"] = apart.to(self.hardware.dtype) * -1e4  # added to the logits
             inputs["position_ids"] = batch.positions + self.first_position
         narrow = self.model.dtype != torch.float32  # frozen; autocast would widen it again
-        with torch.autocast(batch.ids.device.type, enabled=False) if narrow else nullcontext():
-            states = self.model(**inputs, output_hidden_states=True).hidden_states
+        as_it_is = torch.autocast(batch.ids.device.type, enabled=False) if narrow else nullcontext()
+        with as_it_is, sdpa_kernel(_ATTENTION):
+            found = self.model(**inputs, output_hidden_states=tuple(layers) != (-1,))
+        states = found.hidden_states or [found.last_hidden_state]
         return torch.cat([read_out(states[layer], batch, self.style) for layer in layers], dim=1)
+
+    @contextmanager
+    def compiled(self) -> Iterator[None]:
+        """Run the layers through `torch.compile` within a block. Being alike, they compile once."""
+        stacks = [part for part in self.model.modules() if isinstance(part, nn.ModuleList)]
+        layers = list(stacks[0]) if self.packs else []
+        for layer in layers:
+            layer.forward = torch.compile(layer.forward, dynamic=True)
+        try:
+            yield
+        finally:
+            for layer in layers:
+                del layer.forward
 
     def freeze(self) -> None:
         """Stop training for good, and hold the weights in the type that computes fastest."""

@@ -53,7 +53,8 @@ class Experiment:
         return [SpectralProbe] if self.method in ("decorrelation", "crl", "gaussian-drift") else []
 
 # %% ../nbs/78_experiments.ipynb #1a0efbe7
-_FIRST = ("gaussian", "gaussian-drift", "decorrelation", "proto-eli")
+_OURS = ("gaussian", "gaussian-axes", "gaussian-drift", "gaussian-pair")
+_PAPERS = ("decorrelation", "proto-eli")
 _OTHERS = (
     "joint",
     "finetune",
@@ -70,11 +71,12 @@ _ABLATIONS: list[tuple[str, dict[str, Any]]] = [
     *(("decorrelation", {"mu": mu}) for mu in (0, 0.1, 1)),
     ("proto-eli", {"augment": False}),
     ("proto-eli", {"sentences": False}),
-    *((method, {"memory": size}) for method in _FIRST[1:] for size in (5, 20)),
+    *((method, {"memory": size}) for method in ("gaussian-drift", *_PAPERS) for size in (5, 20)),
     ("gaussian", {"adapt": False}),
     ("gaussian", {"columns": 0}),
     ("gaussian", {"correction": 0}),
     ("gaussian-drift", {"follow": False}),
+    ("gaussian-drift", {"axes": 0}),
 ]
 
 
@@ -94,7 +96,8 @@ def plan() -> list[Experiment]:
         for data in ("redocred40", "fewrel")
         for method, settings in _ABLATIONS
     ]
-    return main(_FIRST, SEEDS) + main(_OTHERS, SEEDS[:1]) + ablations + main(_OTHERS, SEEDS[1:])
+    first = main(_OURS + _PAPERS, SEEDS) + main(_OTHERS, SEEDS[:1])
+    return first + ablations + main(_OTHERS, SEEDS[1:])
 
 # %% ../nbs/78_experiments.ipynb #40652afb
 def _chosen(parts: Sequence[str]) -> list[Experiment]:

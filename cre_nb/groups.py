@@ -36,9 +36,12 @@ def exam(run: Result) -> tuple[str, str, str, int]:
     return run.dataset, run.data_hash, run.split, run.task_count or len(run.accuracy)
 
 
+_SPEED_ONLY = ("precision", "graph", "compile")
+
+
 def _settings(run: Result) -> dict[str, Any]:
     every = run.settings | run.overrides
-    return {key: every[key] for key in sorted(every) if key not in ("precision", "graph")}
+    return {key: every[key] for key in sorted(every) if key not in _SPEED_ONLY}
 
 
 def _recipe(run: Result) -> Hashable:
@@ -79,9 +82,10 @@ class Group:
         return values.mean(0), spread
 
     def seconds(self) -> float:
-        """The mean time of a run; NaN unless all had the same device and scored the same tasks."""
-        alike = len({(run.device, run.accuracy.count(None)) for run in self.runs}) == 1
-        return float(self.values("seconds").mean()) if alike else np.nan
+        """The mean time of the runs that had a device to themselves; NaN unless they are alike."""
+        alone = [run for run in self.runs if run.sharing == 1]
+        alike = len({(run.device, run.accuracy.count(None)) for run in alone}) == 1
+        return float(np.mean([run.seconds for run in alone])) if alike else np.nan
 
 # %% ../nbs/70_groups.ipynb #363bfb87
 def _distinct(runs: list[Result]) -> list[Result]:
@@ -160,5 +164,6 @@ def caveats(groups: Sequence[Group]) -> list[str]:
             parts = [f"{value(kind[0])} for {listed(g.label for g in kind)}" for kind in kinds]
             notes.append(f"{name} differ: {'; '.join(parts)}.")
     if untimed := listed(group.label for group in groups if np.isnan(group.seconds())):
-        notes.append(f"No mean time for {untimed}: the runs differ in device or in tasks scored.")
+        why = "the runs shared their device, or differ in device or in tasks scored"
+        notes.append(f"No mean time for {untimed}: {why}.")
     return notes

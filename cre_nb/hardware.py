@@ -8,10 +8,14 @@ __all__ = ['Precision', 'fastest_dtype', 'find_device', 'Hardware', 'enough_memo
 # %% ../nbs/20_hardware.ipynb #ac7429b4
 import platform
 import random
+import shutil
 import sys
+import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Literal
 
 import torch
@@ -60,6 +64,14 @@ class Hardware:
         mixed = self.dtype != torch.float32
         dtype = self.dtype if mixed else None
         return torch.autocast(self.device.type, dtype, enabled=mixed, cache_enabled=cache)
+
+    @property
+    def compiles(self) -> bool:
+        """Whether `torch.compile` can be used here: it needs Triton, and Triton a C compiler."""
+        if self.device.type != "cuda" or torch.cuda.get_device_capability(self.device)[0] < 8:
+            return False
+        headers = Path(sysconfig.get_path("include"), "Python.h")
+        return bool(find_spec("triton") and shutil.which("gcc") and headers.exists())
 
     @property
     def name(self) -> str:

@@ -9,7 +9,7 @@ __all__ = ['Loss', 'Learner', 'Method', 'methods', 'find_method']
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from itertools import takewhile
 from typing import Any, ClassVar, TypeAlias
@@ -121,7 +121,8 @@ class Learner(nn.Module):
                 value = value + settings.mu * decorrelation_loss(features, batch.labels)
             return value
 
-        with _mode(self, training=True):
+        fuse = settings.compile and len(plan) >= 1000 and self.hardware.compiles
+        with _mode(self, training=True), self.encoder.compiled() if fuse else nullcontext():
             return train(
                 total,
                 (next(batches) for _ in going),

@@ -27,7 +27,9 @@ from .results import Result
 # %% ../nbs/73_plots.ipynb #7ffac41a
 COLOURS = {
     "gaussian": "#0072b2",
+    "gaussian-axes": "#00b8b8",
     "gaussian-drift": "#56b4e9",
+    "gaussian-pair": "#1f2a7a",
     "finetune": "#d55e00",
     "replay": "#e69f00",
     "joint": "#000000",

@@ -43,6 +43,7 @@ class Result:
     versions: dict[str, str] = field(default_factory=dict)
     precision: str = ""
     threads: int = 0  # CPU threads
+    sharing: int = 1  # runs on the device at once; with more than one, `seconds` says little
     peak_bytes: int = 0  # the most memory held: by this run on a GPU, by the process on a CPU
     # After the last task: (true, predicted, rows), indexing `relations`; -1 is a tie.
     confusion: list[list[int]] = field(default_factory=list)

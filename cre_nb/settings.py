@@ -59,6 +59,7 @@ class Settings:
     window: int = 256  # word pieces that the encoder reads at most
     precision: Precision = "auto"
     graph: bool = True  # on CUDA, replay the training step as a graph
+    compile: bool = False  # on CUDA, fuse the encoder's kernels for stages of 1,000 steps or more
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:

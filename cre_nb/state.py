@@ -7,7 +7,7 @@ __all__ = ['own_tensors', 'stored_bytes', 'save_method', 'load_method']
 
 # %% ../nbs/29_state.ipynb #8244298d
 import json
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 
 import torch
@@ -55,9 +55,10 @@ def load_method(
 ) -> Method:
     """The method saved in `folder` and `encoder`. `kind` is its class, if it has no known name."""
     record = json.loads((folder / "method.json").read_text(encoding="utf-8"))
-    method = find_method(kind or record["method"])(
-        str(encoder), seed=record["seed"], device=device, **record["settings"]
-    )
+    kind = find_method(kind or record["method"])
+    # A setting that is newer than the file takes the value that the method then behaved as.
+    absent = {f.name: f.metadata["absent"] for f in fields(kind.Settings) if "absent" in f.metadata}
+    method = kind(str(encoder), seed=record["seed"], device=device, **absent | record["settings"])
     saved, built = load_file(folder / "state.safetensors"), own_tensors(method)
     if differing := saved.keys() ^ built.keys():
         raise InputError(f"The saved state does not fit {method.name}: see {min(differing)!r}.")

@@ -6,8 +6,10 @@ import random
 import numpy as np
 import pytest
 import torch
+from scipy.stats import multivariate_normal
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
+from cre_nb.axes import Quadratic
 from cre_nb.discriminant import Discriminant, Scatter
 from cre_nb.expansion import random_signs
 from cre_nb.methods.gaussian import Gaussian
@@ -120,3 +122,32 @@ def test_random_signs_are_the_bits_of_a_fixed_hash():
     assert stream.hex() == "6276dca3ad"
     expected = [[1 if bit == "1" else -1 for bit in bits[i : i + 7]] for i in range(0, 35, 7)]
     assert random_signs(5, 7).tolist() == expected
+
+
+def test_own_axes_give_the_densities_of_gaussians_written_out():
+    rng = np.random.default_rng(0)
+    labels = rng.permutation(np.repeat([0, 1, 2], [60, 40, 4]))
+    features = np.float32(rng.normal(size=(104, 12)) * rng.uniform(0.2, 3, size=(3, 12))[labels])
+    probe, model = np.float32(rng.normal(size=(20, 12))), Quadratic(rank=2)
+    model.add(torch.from_numpy(features), torch.from_numpy(labels))
+    model.solve(0.5, correction=0)
+    groups = [np.float64(features[labels == label]) for label in range(3)]
+    scatters = [np.cov(group.T, ddof=0) * len(group) for group in groups]
+    shared = sum(scatters) / 104
+    shared += 0.5 * shared.diagonal().mean() * np.eye(12)
+    theirs = []
+    for group, scatter in zip(groups, scatters, strict=True):
+        values, vectors = (part[..., -2:] for part in np.linalg.eigh(scatter))
+        own = 0.1 * 0.5**0.3 / max(len(group), 30) * (vectors * values) @ vectors.T
+        theirs.append(multivariate_normal(group.mean(0), shared + own).logpdf(probe))
+    ours = model(torch.from_numpy(probe)).numpy()
+    np.testing.assert_allclose(ours - ours[:, :1], np.transpose(theirs - theirs[0]), atol=1e-3)
+
+
+def test_enough_axes_hold_a_class_s_whole_scatter_however_its_rows_arrive():
+    rows = torch.randn(1200, 5, generator=torch.Generator().manual_seed(0)).cumsum(0) / 20
+    model = Quadratic(rank=5)
+    for part in rows.tensor_split([1, 30]):
+        model.add(part, torch.zeros(len(part), dtype=torch.long))
+    expected = np.cov(rows.numpy().T, ddof=0) * 1200
+    np.testing.assert_allclose(model.axes[0].T @ model.axes[0], expected, rtol=1e-3, atol=0.05)

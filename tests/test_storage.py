@@ -158,7 +158,7 @@ def test_rollback_rescues_a_damaged_update(saved):
     assert RelationExtractor.rollback(saved).relations == ["founded", "leads"]
 
 
-@pytest.mark.parametrize("method", ["gaussian", "replay"])
+@pytest.mark.parametrize("method", ["gaussian", "gaussian-drift", "replay"])
 def test_models_of_format_1_still_open_and_learn(method, tmp_path):
     """The fixtures are never made again: every later release must open these very files."""
     model = RelationExtractor.load(shutil.copytree(FIXTURES / f"format-1-{method}", tmp_path / "m"))

@@ -15,6 +15,7 @@ import subprocess
 import sys
 import time
 from argparse import Namespace
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -150,7 +151,7 @@ def model_section(folder: Path, rows: list[Example], options: Namespace) -> list
         write(folder / "first.csv", rows[:1000]),
         write(folder / "more.csv", rows[1000:1100]),
     )
-    many = rows[1100:2100] * (100 if find_device(options.device).type == "cuda" else 1)
+    many = rows[1100:2100]
     (folder / "text.txt").write_text(" ".join(row.text for row in many[:20]), encoding="utf-8")
     model, device = folder / "model", ("--device", options.device)
     lines = python(first_month, options.encoder, options.device, folder)
@@ -167,6 +168,26 @@ def model_section(folder: Path, rows: list[Example], options: Namespace) -> list
         *lines,
         {"what": "saved beyond the encoder, with the way back", "MB": round(kept / 1e6)},
     ]
+
+
+def throughput(name: str, device: str, folder: Path, rows: list[Example], count: int) -> Case:
+    """Text in and labels out, and the baseline in the same process."""
+    model = RelationExtractor(encoder=name, device=device, adapt=False)
+    model.learn(rows)
+    model.save(folder / "model")
+    many = [row.unlabelled() for row in itertools.islice(itertools.cycle(rows), count)]
+    path, tokens = write(folder / "many.csv", many), model.method.tokenize(many)
+    yield "load", len(rows), lambda: RelationExtractor.load(folder / "model", device)
+    yield "one prediction", 1, lambda: model.predict(many[:1])
+    yield "predict a CSV file", count, lambda: deque(model.stream(path), maxlen=0)
+    yield "predict a list", count, lambda: model.predict(many)
+    yield "encode alone", count, lambda: model.method.features(tokens).sum().item()
+    yield from baseline(name, device, many[: count // 8], train=False)
+
+
+def gpu_section(folder: Path, rows: list[Example], options: Namespace) -> list[dict]:
+    """A large file, which is where a GPU pays."""
+    return python(throughput, options.encoder, options.device, folder, rows, options.rows)
 
 
 def training(name: str, device: str, rows: list[Example]) -> Case:
@@ -247,8 +268,10 @@ if __name__ == "__main__":
         "model": model_section,
         "training": training_section,
         "growth": growth_section,
+        "gpu": gpu_section,
     }
-    options = parse(__doc__, encoder="google-bert/bert-base-uncased", sections=",".join(sections))
+    usual = "files,model,training,growth"
+    options = parse(__doc__, encoder="google-bert/bert-base-uncased", sections=usual, rows=50_000)
     multiprocessing.set_forkserver_preload(
         ["__main__", transformers.BertModel.__module__, "sklearn.cluster"]
     )
@@ -258,6 +281,7 @@ if __name__ == "__main__":
     encoders = {
         "files": None,
         "model": options.encoder,
+        "gpu": options.encoder,
         "training": SMALL,
         "growth": "tiny, random",
     }

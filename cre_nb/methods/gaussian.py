@@ -55,6 +55,7 @@ class Gaussian(Method):
 
     name = "gaussian"
     additive = True
+    least_shrink = 0.0
 
     @dataclass(frozen=True)
     class Settings(Method.Settings):
@@ -102,7 +103,8 @@ class Gaussian(Method):
     def finish(self) -> None:
         """Solve for the classifier."""
         shrink, rows = self.settings.shrink, float(self.discriminant.counts.sum())
-        shrink = shrinkage(rows, len(self.expansion.mean)) if shrink is None else shrink
+        if shrink is None:
+            shrink = max(shrinkage(rows, len(self.expansion.mean)), self.least_shrink)
         self.discriminant.solve(max(shrink, 1e-3), self.settings.correction)  # less would not solve
 
     def score(self, features: Tensor) -> Tensor:
@@ -112,9 +114,9 @@ class Gaussian(Method):
     def familiarity(self, features: Tensor, scores: Tensor) -> Tensor:
         """How far a row is past the midpoint from the centre to its relation; and how near that."""
         features, statistics = features.to(self.device), self.discriminant
-        if len(self.relations) == 1:  # that relation is the centre, so take the distance from it
+        if len(statistics.counts) == 1:  # that relation is the centre, so take the distance from it
             offsets = (self.expansion(features) - statistics.means).T
-            squared = (offsets * statistics.scatter.solve(offsets, 0.3)[0]).sum(0)
+            squared = (offsets * statistics.scatter.inverse(0.3)[0](offsets)).sum(0)
             return -squared.sqrt().cpu()[:, None]
         best, relation = scores.to(self.device).max(1)
         means = statistics.means[:, -features.shape[1] :][relation]  # without the random part
