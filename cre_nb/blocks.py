@@ -34,10 +34,11 @@ def _on_disk(source: Any) -> bool:
 
 
 class Labelled:
-    """The labelled rows of `sources`, which are checked at once. The options are those of `read`."""
+    """The labelled rows of `sources`, checked at once. The options are those of `read`."""
 
     def __init__(self, sources: Sequence[Any], skip_bad: bool = False, **options: Any) -> None:
-        self.options, self.count = options | {"labelled": True}, 0
+        self.options: dict[str, Any] = options | {"labelled": True}
+        self.count = 0
         self.parts: list[tuple[Any, int]] = []  # rows in a list, or where to read them; how many
         for source in sources:
             rows = checked(source, skip_bad, **self.options)

@@ -80,7 +80,7 @@ class Scatter(nn.Module):
         return full
 
     def inverse(self, shrink: float) -> tuple[Inverse, float]:
-        """`(S + ridge I)^-1` as a function, and `ridge`: `shrink` times the mean of the diagonal."""
+        """`(S + ridge I)^-1` as a function, and `ridge`: `shrink` times the diagonal's mean."""
         factor, whole = self.factor, bool(len(self.lower))
         square = self.matrix() if whole else factor @ factor.T  # both have the trace of S
         ridge = shrink * float(square.diagonal().sum()) / factor.shape[1] or 1.0

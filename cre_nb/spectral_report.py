@@ -17,16 +17,27 @@ from matplotlib.axes import Axes
 
 from .errors import InputError, unknown
 from .escaping import plot_text
-from .groups import conditions, group_runs, one_group
+from .groups import Group, conditions, group_runs, one_group
+from .plots import styled
 from .results import Result
 
 # %% ../nbs/77_spectral_report.ipynb #c9a09cc3
-def _named(results: Sequence[Result]) -> Iterator[tuple[Result, dict]]:
-    groups = group_runs(results)
+def _by_name(results: Sequence[Result]) -> dict[str, tuple[Group, dict]]:
+    """Each group and how to draw it, under the name that the tables give it."""
+    groups = sorted(group_runs(results), key=lambda group: len(group.label))
     mixed = len({group.encoder for group in groups}) > 1
-    for group in sorted(groups, key=lambda group: len(group.label)):
-        for result in group.runs:
-            yield result, {"run": group.label + f", {group.encoder}" * mixed, "seed": result.seed}
+    return {g.label + f", {g.encoder}" * mixed: (g, style) for g, style in styled(groups)}
+
+
+def _named(results: Sequence[Result]) -> Iterator[tuple[Result, dict]]:
+    for name, (group, _) in _by_name(results).items():
+        yield from ((result, {"run": name, "seed": result.seed}) for result in group.runs)
+
+
+def _series(results: Sequence[Result], table: pd.DataFrame) -> Iterator[tuple[pd.DataFrame, dict]]:
+    named = _by_name(results)
+    for name, rows in table.groupby("run", sort=False):
+        yield rows, named[str(name)][1] | {"markersize": 3}
 
 
 def _records(result: Result) -> list[dict]:
@@ -96,8 +107,8 @@ def plot_eigenvalues(
     """Eigenvalues by rank after `task` (None: the last), of `relation` or averaged over all."""
     table, title = _after(results, task, relation)
     ax = _axes(ax, results, title, "rank", "eigenvalue of the correlation matrix")
-    for run, rows in table.groupby("run", sort=False):
-        ax.semilogy(_curve(rows, "eigenvalues"), marker=".", label=plot_text(str(run)))
+    for rows, style in _series(results, table):
+        ax.semilogy(_curve(rows, "eigenvalues"), **style)
     ax.legend(fontsize="small")
     return ax
 
@@ -111,9 +122,10 @@ def plot_angles(
     """The cosines of corresponding angles by rank, with the split-half control."""
     table, title = _after(results, task, relation)
     ax = _axes(ax, results, title, "rank", "|cosine| with the relation's first axes")
-    for run, rows in table.groupby("run", sort=False):
-        (line,) = ax.plot(_curve(rows, "cosines"), marker=".", label=plot_text(str(run)))
-        ax.plot(_curve(rows, "control"), ":", color=line.get_color(), label="its control")
+    for rows, style in _series(results, table):
+        ax.plot(_curve(rows, "cosines"), **style)
+        style.update(marker="", alpha=0.35, label="its control")
+        ax.plot(_curve(rows, "control"), **style)
     ax.set_ylim(0, 1.02)
     ax.legend(fontsize="small")
     return ax
@@ -170,10 +182,11 @@ def plot_rank_forgetting(results: Sequence[Result], ax: Axes | None = None) -> A
     table = forgetting_table(results)
     x, y = "effective rank when learned", "accuracy lost since (points)"
     ax = _axes(ax, results, "Each relation's spectrum and its forgetting", x, y)
-    for run, rows in table.groupby("run", sort=False):
+    for rows, style in _series(results, table):
         spearman = rows[["effective_rank", "forgetting"]].corr("spearman").iloc[0, 1]
-        label = plot_text(f"{run}: Spearman {spearman:.2f}, n = {len(rows)}")
-        ax.scatter(rows.effective_rank, rows.forgetting, s=16, label=label)
+        label = f"{style['label']}: Spearman {spearman:.2f}, {len(rows)} dots"
+        style.update(linestyle="", label=label)
+        ax.plot(rows.effective_rank, rows.forgetting, **style)
     ax.margins(y=0.25)  # room for the legend
     ax.legend(fontsize="small")
     return ax

@@ -45,7 +45,7 @@ def test_every_block_is_learned_and_none_twice(path, tiny):
 
 def test_a_bad_last_row_is_refused_before_any_learning(path):
     path.write_text(path.read_text() + "no entities\tfounded\n")
-    with pytest.raises(InputError, match="1 of .* rows cannot be read"):
+    with pytest.raises(InputError, match=r"1 of .* rows cannot be read"):
         Labelled([path])
     assert len(list(Labelled([path], skip_bad=True))) == len(ROWS)
 

@@ -15,6 +15,7 @@ import subprocess
 import sys
 import time
 from argparse import Namespace
+from ast import literal_eval
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -25,11 +26,12 @@ import transformers
 from measuring import parse, record
 
 from cre_nb import Example, RelationExtractor, read
-from cre_nb.benchmark import peak_bytes
+from cre_nb.benchmark import Exam, peak_bytes
 from cre_nb.encoder import load_pretrained
 from cre_nb.hardware import find_device
 from cre_nb.method import find_method, methods
 from cre_nb.protocol import load_dataset
+from cre_nb.spectral import SpectralProbe
 from cre_nb.toy import TAILS, tiny_encoder, toy_examples
 
 SMALL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -101,6 +103,24 @@ def command(what: str, rows: int, *words: object) -> list[dict]:
     ]
 
 
+def notebook(setup: str, cells: list[tuple[str, int, str]]) -> list[dict]:
+    """Time each (what, rows, expression) in a Jupyter kernel after `setup`, with its display."""
+    from nbclient import NotebookClient
+    from nbformat import v4
+
+    timed = "t = time.perf_counter(); display({}); time.perf_counter() - t, peak_bytes(cpu)"
+    setup += (
+        "\nimport time, torch; from cre_nb.benchmark import peak_bytes; cpu = torch.device('cpu')"
+    )
+    sources = [setup, *(timed.format(expression) for _, _, expression in cells)]
+    book = v4.new_notebook(cells=[v4.new_code_cell(source) for source in sources])
+    NotebookClient(book, timeout=None).execute()
+    return [
+        _line(what, "notebook", rows, *literal_eval(cell.outputs[-1].data["text/plain"]))
+        for (what, rows, _), cell in zip(cells, book.cells[1:], strict=True)
+    ]
+
+
 def baseline(name: str, device: str, rows: list[Example], train: bool) -> Case:
     """Plain transformers on the bare sentences."""
     tokenizer, model = load_pretrained(name, dtype=torch.float32)
@@ -163,6 +183,13 @@ def model_section(folder: Path, rows: list[Example], options: Namespace) -> list
         "extract (rows are sentences)", 20, "extract", model, folder / "text.txt", *device
     )
     lines += command("learn more rows", 100, "learn", model, more, *device)
+    lines += notebook(
+        f"import cre_nb; m = cre_nb.RelationExtractor.load({str(model)!r}, {options.device!r})",
+        [
+            ("predict", 100, f"m.predict({str(more)!r})"),
+            ("predict", 1000, f"m.predict({str(first)!r})"),
+        ],
+    )
     kept = sum(path.stat().st_size for path in model.glob("state-*/*"))
     return [
         *lines,
@@ -209,10 +236,22 @@ def shared_loop(device: str, rows: list[Example]) -> Case:
     yield "train", len(rows), lambda: method.learn(rows)
 
 
+def spectra(device: str) -> Case:
+    """The spectral probe after one task, without training."""
+    data, method = (
+        load_dataset("redocred40"),
+        find_method("gaussian")(SMALL, device=device, adapt=False),
+    )
+    [task, *_], exam = data.tasks(2021), Exam(method, data)
+    method.learn(rows := [row for relation in task for row in data.train[relation]])
+    exam.extend(task)
+    yield "spectral analysis of one task", len(rows), lambda: SpectralProbe()(exam, [task])
+
+
 def training_section(folder: Path, rows: list[Example], options: Namespace) -> list[dict]:
     """The loop and every method, with the small encoder."""
     lines = python(baseline, SMALL, options.device, rows[:320], True)
-    lines += python(shared_loop, options.device, rows[:960])
+    lines += python(shared_loop, options.device, rows[:960]) + python(spectra, options.device)
     return lines + [
         line for name in sorted(methods()) for line in python(training, name, options.device, rows)
     ]
