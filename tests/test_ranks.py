@@ -45,6 +45,8 @@ def job(tiny, tmp_path_factory):
     (folder / "script.py").write_text(SCRIPT)
     options = ["--encoder", tiny, "--set", "precision=fp32", "--device", "cpu"]
     commands = [["learn", "model", f"{month}.jsonl", *options] for month in range(len(MONTHS))]
+    own = ["--method", "gaussian-axes", "--set", "adapt=false", *options]
+    commands += [["learn", "axes", f"{month}.jsonl", *own] for month in range(3)]
     commands += [
         ["predict", "model", "probe.jsonl", "--out", "answers.jsonl", "--device", "cpu"],
         [
@@ -86,7 +88,16 @@ def test_two_ranks_learn_and_predict_as_one_process_does(job, tiny):
     assert [row["score"] for row in shared] == pytest.approx([p.score for p in expected], abs=2e-3)
 
 
+def test_two_ranks_find_the_axes_that_one_process_does(job, tiny):
+    alone = RelationExtractor("gaussian-axes", tiny, device="cpu", precision="fp32", adapt=False)
+    for month in MONTHS[:3]:
+        alone.learn(month)
+    shared = RelationExtractor.load(job[0] / "axes", "cpu").method.scores(PROBE)
+    assert shared.numpy() == pytest.approx(alone.method.scores(PROBE).numpy(), abs=0.05)
+
+
 def test_the_ranks_share_a_sweep(job):
+    assert {result.sharing for result in load_results(job[0] / "runs")} == {2}
     assert sorted(result.seed for result in load_results(job[0] / "runs")) == [1, 2, 3]
 
 

@@ -191,6 +191,12 @@ def test_a_plot_says_what_it_shows_and_sets_no_style(plot):
     assert all(rcParams[key] == value for key, value in before.items() if key != "backend")
 
 
+def test_a_run_that_shared_its_device_gives_no_time():
+    runs = [result(seconds=10.0), result(seed=2, seconds=90.0, sharing=4)]
+    assert accuracy_table(runs).frame["seconds"].tolist() == [10]
+    assert accuracy_table(runs[1:]).cells()["seconds"].tolist() == [""]
+
+
 def test_plots_draw_the_means():
     runs = [result(final=60.0), result(seed=2, seconds=30.0)]
     assert plots.plot_accuracy(runs, axes()).lines[0].get_xydata().tolist() == [[1, 100], [2, 70]]
