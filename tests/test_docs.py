@@ -1,5 +1,6 @@
 """The docs' figures are those of the result files, and their links and examples work."""
 
+import json
 import re
 import runpy
 from pathlib import Path
@@ -24,6 +25,16 @@ def test_local_links_lead_somewhere():
             r"\]\(([\w./-]+\.(?:md|ipynb|png))", page.read_text(encoding="utf-8")
         ):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_every_notebook_installs_from_the_one_place_in_colab():
+    cell = runpy.run_path(str(ROOT / "tools" / "nb.py"))["colab_cell"]
+    for path in ROOT.glob("nbs/*.ipynb"):
+        assert "".join(json.loads(path.read_bytes())["cells"][1]["source"]) == cell(), path.name
+    assert cell("https://example.org/r.git").splitlines()[-2:] == [
+        '    !test -d /content/cre_nb || git clone -q "https://example.org/r.git" /content/cre_nb',
+        '    %pip install -q "/content/cre_nb"',
+    ]
 
 
 def test_the_docs_method_passes_the_contract(own_registry):

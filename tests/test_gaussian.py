@@ -151,3 +151,13 @@ def test_enough_axes_hold_a_class_s_whole_scatter_however_its_rows_arrive():
         model.add(part, torch.zeros(len(part), dtype=torch.long))
     expected = np.cov(rows.numpy().T, ddof=0) * 1200
     np.testing.assert_allclose(model.axes[0].T @ model.axes[0], expected, rtol=1e-3, atol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("relations", "each", "trains"),
+    [(["founded"], 200, False), (["founded", "left"], 49, False), (["founded", "left"], 50, True)],
+)
+def test_the_encoder_is_trained_only_on_a_task_that_can_teach_it(tiny, relations, each, trains):
+    tasks = [toy_examples(relations, each)]
+    default, untouched = learned(tiny, tasks), learned(tiny, tasks, adapt=False)
+    assert default.features(PROBE).equal(untouched.features(PROBE)) != trains

@@ -4,6 +4,7 @@ open     write .edit/NAME.py from nbs/NAME.ipynb
 save     write the notebook from .edit/NAME.py, format it and export it, without running it
 run      execute the notebook in place; its figures are copied to .edit/NAME-N.png
 build    save, then run
+colab    rewrite the Colab cell from `install_from` in settings.ini
 """
 
 import argparse
@@ -22,13 +23,22 @@ from nbdev.config import get_config
 CONFIG = get_config()
 EDIT = CONFIG.config_path / ".edit"
 KERNEL = {"display_name": "Python 3", "language": "python", "name": "python3"}
-COLAB = f"""# | hide
-# | eval: false
-import sys
+COPY = "/content/cre_nb"  # where the experiment notebooks look for results/ in Colab
 
-if "google.colab" in sys.modules:
-    %pip install -q "{CONFIG.install_from}"
-""".strip()
+
+def colab_cell(source: str = CONFIG.install_from) -> str:
+    """The cell that installs from a folder, or from a repository, cloned for its results."""
+    lines = ["# | hide", "# | eval: false", "import sys", "", 'if "google.colab" in sys.modules:']
+    if "://" in source:
+        lines.append(f'    !test -d {COPY} || git clone -q "{source.removeprefix("git+")}" {COPY}')
+    return "\n".join([*lines, f'    %pip install -q "{COPY if "://" in source else source}"'])
+
+
+def renew_colab_cell(path: Path) -> None:
+    """Replace the notebook's second cell."""
+    nb = nbformat.read(path, as_version=4)
+    nb.cells[1].source = colab_cell()
+    nbformat.write(nb, path)
 
 
 def open_text(path: Path) -> None:
@@ -42,7 +52,7 @@ def open_text(path: Path) -> None:
 def save(path: Path) -> None:
     """Write the notebook from its text copy, keeping cell ids and outputs, and export it."""
     nb = jupytext.read(EDIT / f"{path.stem}.py", fmt="py:percent")
-    nb.cells.insert(1, nbformat.v4.new_code_cell(COLAB))
+    nb.cells.insert(1, nbformat.v4.new_code_cell(colab_cell()))
     if path.exists():
         nb = combine_inputs_with_outputs(nb, nbformat.read(path, as_version=4))
     nb.metadata = {"kernelspec": KERNEL}
@@ -84,8 +94,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("action", choices=["open", "save", "run", "build"])
-    parser.add_argument("names", nargs="+", help="such as 01_example")
+    parser.add_argument("action", choices=["open", "save", "run", "build", "colab"])
+    parser.add_argument("names", nargs="+", help="such as 01_example, or nbs/*.ipynb")
     parser.add_argument("--flags", default="", help="also run cells with these flags")
     args = parser.parse_args()
     EDIT.mkdir(exist_ok=True)
@@ -94,6 +104,8 @@ if __name__ == "__main__":
         notebook = CONFIG.nbs_path / f"{Path(name).name.removesuffix('.ipynb')}.ipynb"
         if args.action == "open":
             open_text(notebook)
+        if args.action == "colab":
+            renew_colab_cell(notebook)
         if args.action in ("save", "build"):
             save(notebook)
         if args.action in ("run", "build"):

@@ -77,7 +77,8 @@ class Gaussian(Method):
 
     def adapts_to(self, task: Rows) -> bool:
         """Whether the task is enough to train on."""
-        return len(task) >= 100 if self.settings.adapt is None else self.settings.adapt
+        enough = len(task) >= 100 and len(task.labels.unique()) > 1
+        return enough if self.settings.adapt is None else self.settings.adapt
 
     def move_encoder(self, task: Rows) -> None:
         """Adapt to the first task, and then freeze."""
