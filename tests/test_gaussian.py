@@ -13,7 +13,7 @@ from cre_nb.axes import Quadratic
 from cre_nb.discriminant import Discriminant, Scatter
 from cre_nb.expansion import random_signs
 from cre_nb.methods.gaussian import Gaussian
-from cre_nb.toy import toy_examples, toy_tasks
+from cre_nb.toy import TAILS, toy_examples, toy_tasks
 from cre_nb.training import snapshot
 
 PROBE = [row for task in toy_tasks(each=3, seed=1) for row in task]
@@ -155,9 +155,9 @@ def test_enough_axes_hold_a_class_s_whole_scatter_however_its_rows_arrive():
 
 @pytest.mark.parametrize(
     ("relations", "each", "trains"),
-    [(["founded"], 200, False), (["founded", "left"], 49, False), (["founded", "left"], 50, True)],
+    [(1, 200, False), (2, 49, False), (2, 50, True), (7, 5, False), (8, 4, False), (8, 5, True)],
 )
 def test_the_encoder_is_trained_only_on_a_task_that_can_teach_it(tiny, relations, each, trains):
-    tasks = [toy_examples(relations, each)]
+    tasks = [toy_examples(list(TAILS)[:relations], each)]
     default, untouched = learned(tiny, tasks), learned(tiny, tasks, adapt=False)
     assert default.features(PROBE).equal(untouched.features(PROBE)) != trains

@@ -77,7 +77,8 @@ class Gaussian(Method):
 
     def adapts_to(self, task: Rows) -> bool:
         """Whether the task is enough to train on."""
-        enough = len(task) >= 100 and len(task.labels.unique()) > 1
+        rows, relations = len(task), len(task.labels.unique())
+        enough = (relations > 1 and rows >= 100) or (relations >= 8 and rows >= 5 * relations)
         return enough if self.settings.adapt is None else self.settings.adapt
 
     def move_encoder(self, task: Rows) -> None:
