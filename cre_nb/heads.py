@@ -62,7 +62,6 @@ class PublishedSettings(Method.Settings):
     clip: float | None = 10.0
     schedule: bool = False
     train_embeddings: bool = True
-    compile: bool = True  # ten long stages pay for it
     memory: int = 10  # sentences kept for each relation
 
 

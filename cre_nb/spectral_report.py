@@ -185,7 +185,8 @@ def plot_rank_forgetting(results: Sequence[Result], ax: Axes | None = None) -> A
     for rows, style in _series(results, table):
         spearman = rows[["effective_rank", "forgetting"]].corr("spearman").iloc[0, 1]
         label = f"{style['label']}: Spearman {spearman:.2f}, {len(rows)} dots"
-        style.update(linestyle="", label=label)
+        fill = "full" if style["linestyle"] == "-" else "none"  # a variant has its method's colour
+        style.update(linestyle="", label=label, fillstyle=fill, markersize=5)
         ax.plot(rows.effective_rank, rows.forgetting, **style)
     ax.margins(y=0.25)  # room for the legend
     ax.legend(fontsize="small")

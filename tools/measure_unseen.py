@@ -12,7 +12,10 @@ from cre_nb import RelationExtractor
 from cre_nb.calibration import calibration_error
 from cre_nb.protocol import SEEDS, load_dataset
 
-options = parse(__doc__, encoder="google-bert/bert-base-uncased", method="gaussian", split="test")
+options = parse(
+    __doc__, encoder="google-bert/bert-base-uncased", method="gaussian", split="test", orders=5
+)
+seeds = SEEDS[: options.orders]
 data = load_dataset("fewrel", options.split)
 rows = [row for relation in data.relations for row in data.test[relation]]
 
@@ -38,6 +41,6 @@ def measure(seed: int) -> dict:
     return figures
 
 
-runs = pd.DataFrame([measure(seed) for seed in SEEDS]).round(4)
-about = {"data": f"FewRel {options.split} rows, 40 relations learned and 40 unseen", "seeds": SEEDS}
+runs = pd.DataFrame([measure(seed) for seed in seeds]).round(4)
+about = {"data": f"FewRel {options.split} rows, 40 relations learned and 40 unseen", "seeds": seeds}
 record(f"unseen-{options.method}", options, about | {"runs": runs.to_dict("list")})

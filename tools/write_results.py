@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from statistics import mean, stdev
 
 import pandas as pd
 
@@ -27,16 +28,17 @@ def grid(rows: list[dict] | pd.DataFrame) -> str:
 
 
 def headline_runs() -> list[Result]:
-    """`gaussian` on FewRel, with its defaults."""
+    """The `gaussian` methods on FewRel, with their defaults."""
     runs = load_results(ROOT / "results" / "fewrel")
-    return [r for r in runs if r.method == "gaussian" and r.split == "test" and not r.overrides]
+    ours = [r for r in runs if r.method.startswith("gaussian")]
+    return [r for r in ours if r.split == "test" and not r.overrides]
 
 
 def headline() -> str:
     """Our T10 beside the two papers' and the best published."""
     rows = [
         {
-            "Method": f"`gaussian`, {group.encoder}",
+            "Method": f"`{group.label}`, {group.encoder}",
             "T10": f"{group.accuracy()[0][-1]:.1f}",
             "Source": f"measured: {len(group.runs)} of 5 task orders, {group.first.device}",
         }
@@ -52,10 +54,17 @@ def runs_table(dataset: str) -> str:
     """Every saved run on a data set."""
     runs = load_results(ROOT / "results" / dataset)
     cells, groups = accuracy_table(runs, with_published=False).cells(), group_runs(runs)
-    cells["threads"] = [group.first.threads for group in groups]
-    cells["peak GB"] = [f"{group.values('peak_bytes').max() / 1e9:.1f}" for group in groups]
+    cells["threads"] = [group.first.threads for group in groups]    cells["peak GB"] = [f"{group.values('peak_bytes').max() / 1e9:.1f}" for group in groups]
     names = ["method", "encoder", "runs", "T1", "T5", "T10", "macro F1", "sentences", "bytes"]
     return grid(cells[[*names, "device", "threads", "seconds", "peak GB"]])
+
+
+def averaged(value: object) -> object:
+    """A list as its mean and standard deviation; anything else as it is."""
+    if not isinstance(value, list):
+        return value
+    digits = 3 if max(value) <= 1 else 1
+    return f"{mean(value):.{digits}f}" + (f" ± {stdev(value):.{digits}f}" if value[1:] else "")
 
 
 def measurement(name: str) -> str:
@@ -65,12 +74,15 @@ def measurement(name: str) -> str:
     where = f"{found.pop('device')}, threads: {threads}, torch {found.pop('torch')}"
     encoder = f" Encoder: {name}." if (name := found.pop("encoder")) else ""
     note = f" {found.pop('note')}" if "note" in found else ""
+    times = f"Mean of {len(found['seeds'])} task orders" if "seeds" in found else "One run"
     if "cases" in found:
-        table = grid(pd.DataFrame(found["cases"], dtype=object))
+        table = grid(pd.DataFrame(found["cases"], dtype=object).map(averaged))
+    elif "runs" in found:
+        table = grid([{"Figure": key, "Value": averaged(v)} for key, v in found["runs"].items()])
     else:
         flat = pd.json_normalize(found, sep=": ").astype(object).iloc[0]
         table = grid([{"Figure": key, "Value": value} for key, value in flat.items()])
-    return f"`{command}`. One run on {where}.{encoder}{note}\n\n{table}"
+    return f"`{command}`. {times} on {where}.{encoder}{note}\n\n{table}"
 
 
 def filled(text: str) -> str:
