@@ -54,7 +54,8 @@ def runs_table(dataset: str) -> str:
     """Every saved run on a data set."""
     runs = load_results(ROOT / "results" / dataset)
     cells, groups = accuracy_table(runs, with_published=False).cells(), group_runs(runs)
-    cells["threads"] = [group.first.threads for group in groups]    cells["peak GB"] = [f"{group.values('peak_bytes').max() / 1e9:.1f}" for group in groups]
+    cells["threads"] = [group.first.threads for group in groups]
+    cells["peak GB"] = [f"{group.values('peak_bytes').max() / 1e9:.1f}" for group in groups]
     names = ["method", "encoder", "runs", "T1", "T5", "T10", "macro F1", "sentences", "bytes"]
     return grid(cells[[*names, "device", "threads", "seconds", "peak GB"]])
 
