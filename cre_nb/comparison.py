@@ -62,7 +62,8 @@ def published_beside(groups: Sequence[Group]) -> pd.DataFrame:
 # %% ../nbs/72_comparison.ipynb #63cd3cc9
 def _row(group: Group) -> dict[str, Any]:
     runs = group.runs
-    row: dict[str, Any] = {"method": group.label, "runs": len(runs)}
+    row: dict[str, Any] = {"method": group.label, "source": "measured", "encoder": group.encoder}
+    row["runs"] = len(runs)
     for task, (mean, spread) in enumerate(zip(*group.accuracy(), strict=True), 1):
         row |= {f"T{task}": mean, f"T{task} sd": spread}
     return row | {
@@ -71,10 +72,8 @@ def _row(group: Group) -> dict[str, Any]:
         "seconds": group.seconds(),
         "sentences": group.values("stored_sentences").mean(),
         "bytes": group.values("stored_bytes").mean(),
-        "encoder": group.encoder,
         "device": listed(run.device for run in runs),
         "precision": listed(run.precision for run in runs),
-        "source": "measured",
     }
 
 

@@ -72,9 +72,10 @@ class Table:
         return "\n".join([wrapped(self.title), grid, *map(wrapped, self.notes)])
 
     def _repr_html_(self) -> str:
-        grid = self.cells().map(lambda text: text.replace(" ± ", "\xa0±\xa0"))
+        grid = self.cells().to_html(index=False, border=0)
+        grid = grid.replace("<td>", '<td style="white-space: nowrap">')
         notes = "".join(f"<br><small>{html.escape(note)}</small>" for note in self.notes)
-        body = f"<b>{html.escape(self.title)}</b>{grid.to_html(index=False, border=0)}{notes}"
+        body = f"<b>{html.escape(self.title)}</b>{grid}{notes}"
         return f'<div class="tex2jax_ignore mathjax_ignore" style="overflow-x: auto">{body}</div>'
 
     def markdown(self) -> str:

@@ -106,6 +106,9 @@ def seeded(*key: object) -> Iterator[None]:
 # %% ../nbs/20_hardware.ipynb #2523bc7d
 def progress(label: str, items: Iterable | None = None, total: int | None = None) -> tqdm:
     """A progress bar that shows only for long work, and disappears when it is done."""
-    live = sys.stderr.isatty() or "ipykernel" in sys.modules
-    style = {"mininterval": 0.5} if live else {"mininterval": 30, "position": 0}
+    style: dict = (
+        {"mininterval": 0.5} if sys.stderr.isatty() else {"mininterval": 30, "position": 0}
+    )
+    if "ipykernel" in sys.modules:  # a notebook cannot move up a line, and shows stderr in red
+        style = {"mininterval": 0.5, "position": 0, "file": sys.stdout}
     return tqdm(items, label, total, leave=False, delay=3, maxinterval=60, **style)

@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import matplotlib.pyplot as plt
 import numpy as np
-import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.ticker import EngFormatter, MaxNLocator
@@ -112,19 +111,24 @@ def plot_accuracy(
 # %% ../nbs/73_plots.ipynb #cc567c9a
 def plot_forgetting(results: Iterable[Result], ax: Axes | None = None) -> Axes:
     """One group's accuracy on each task after each task, averaged over task orders."""
-    import seaborn  # slow to import
-
     group = one_group(results)
     count = len(group.first.accuracy)
     grids = np.full((len(group.runs), count, count), np.nan)
     for grid, result in zip(grids, group.runs, strict=True):
         for after, row in enumerate(result.matrix):
             grid[after, : len(row)] = row
-    ax, tasks = ax or plt.subplots(figsize=(6, 4.8), layout="constrained")[1], range(1, count + 1)
-    numbers = {"annot": count <= 12, "fmt": ".0f", "annot_kws": {"size": 8}}
-    colours = {"cmap": "viridis", "vmin": 0, "vmax": 100, "cbar_kws": {"label": "Accuracy (%)"}}
-    seaborn.heatmap(pd.DataFrame(grids.mean(0), tasks, tasks), ax=ax, **numbers, **colours)
-    return _axes(ax, f"Accuracy by task: {group.label}", [group], "Task scored", "Tasks learned")
+    mean, edge = grids.mean(0), count + 0.5
+    ax = _axes(ax, f"Accuracy by task: {group.label}", [group], "Task scored", "Tasks learned")
+    # Not seaborn's heatmap, which draws the whole figure again for each panel.
+    image = ax.imshow(mean, "viridis", vmin=0, vmax=100, extent=(0.5, edge, edge, 0.5))
+    ax.figure.colorbar(image, ax=ax, label="Accuracy (%)")
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_locator(MaxNLocator(12, integer=True, min_n_ticks=1))
+    for after, task in np.argwhere(~np.isnan(mean)) if count <= 12 else ():
+        value = mean[after, task]
+        ink = "black" if value > 60 else "white"
+        ax.text(task + 1, after + 1, f"{value:.0f}", ha="center", va="center", color=ink, size=8)
+    return ax
 
 # %% ../nbs/73_plots.ipynb #4b592402
 def _plot_cost(

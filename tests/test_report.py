@@ -202,7 +202,7 @@ def test_plots_draw_the_means():
     assert plots.plot_accuracy(runs, axes()).lines[0].get_xydata().tolist() == [[1, 100], [2, 70]]
     assert plots.plot_time(runs, axes()).lines[0].get_xydata().tolist() == [[20, 70]]
     assert plots.plot_storage(runs, axes()).lines[0].get_xydata().tolist() == [[2.5e6, 70]]
-    heat = plots.plot_forgetting(runs, axes()).collections[0].get_array()
+    heat = plots.plot_forgetting(runs, axes()).images[0].get_array()
     assert heat.tolist() == [[100, None], [70, 70]]
 
 

@@ -1,7 +1,7 @@
 """Check that adapting on an awkward first task costs no accuracy, on FewRel validation rows.
 
-After the first task, `gaussian` learns 24 FewRel relations of 20 rows each, and is scored on `--rows`
-validation rows of each. Writes results/measurements/adaptation.json.
+After the first task, `gaussian` learns 24 FewRel relations of 20 rows each, and is scored on
+`--rows` validation rows of each. Writes results/measurements/adaptation.json.
 """
 
 from statistics import mean
