@@ -7,6 +7,7 @@ __all__ = ['wrapped', 'Table']
 
 # %% ../nbs/71_display.ipynb #9e1c5fd3
 import html
+import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -73,7 +74,7 @@ class Table:
 
     def _repr_html_(self) -> str:
         grid = self.cells().to_html(index=False, border=0)
-        grid = grid.replace("<td>", '<td style="white-space: nowrap">')
+        grid = re.sub(r"<td>(?=[^<]{0,28}<)", '<td style="white-space: nowrap">', grid)  # if short
         notes = "".join(f"<br><small>{html.escape(note)}</small>" for note in self.notes)
         body = f"<b>{html.escape(self.title)}</b>{grid}{notes}"
         return f'<div class="tex2jax_ignore mathjax_ignore" style="overflow-x: auto">{body}</div>'
