@@ -76,10 +76,8 @@ class Learning(Tabular):
 
     def learn(self, data: Any, **options: Any) -> Update:
         """Learn new relations, more rows of old ones, or both. An error changes nothing."""
-        rows, method = (
-            data if isinstance(data, Labelled) else Labelled([data], **options),
-            self.method,
-        )
+        rows = data if isinstance(data, Labelled) else Labelled([data], **options)
+        method = self.method
         if ranks.size() > 1 and not method.additive:
             raise InputError(f"{method.name} learns in one process; start it without torchrun.")
         size = max(BLOCK, getattr(method.settings, "adapt_rows", 0)) if method.additive else None

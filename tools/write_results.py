@@ -77,7 +77,8 @@ def measurement(name: str) -> str:
     note = f" {found.pop('note')}" if "note" in found else ""
     times = f"Mean of {len(found['seeds'])} task orders" if "seeds" in found else "One run"
     if "cases" in found:
-        table = grid(pd.DataFrame(found["cases"], dtype=object).map(averaged))
+        cases = [{key: averaged(value) for key, value in case.items()} for case in found["cases"]]
+        table = grid(pd.DataFrame(cases, dtype=object))
     elif "runs" in found:
         table = grid([{"Figure": key, "Value": averaged(v)} for key, v in found["runs"].items()])
     else:
