@@ -27,7 +27,7 @@ def _cell(value: Any, column: str) -> str:
     if column == "bytes":
         power = min((len(str(round(value))) - 1) // 3, 3)
         return f"{value / 1000**power:.{min(power, 1)}f} {('B', 'kB', 'MB', 'GB')[power]}"
-    return f"{value:.0f}" if column in ("runs", "orders", "rows", "sentences") else f"{value:.1f}"
+    return f"{value:.0f}" if column in ("runs", "orders", "rows", "sentences") else f"{value:z.1f}"
 
 
 _LATEX = str.maketrans(

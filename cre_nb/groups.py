@@ -146,9 +146,10 @@ def conditions(groups: Sequence[Group]) -> str:
     """The data, encoders, devices and number of runs, in words."""
     devices = listed(run.device for group in groups for run in group.runs)
     fewest, most = (pick(len(group.runs) for group in groups) for pick in (min, max))
-    runs = f"{fewest} to " * (fewest < most) + f"{most} run" + "s" * (most > 1)
+    runs = f"{most} run" + "s" * (most > 1)
+    runs = f"{fewest} to {runs}" if fewest < most else runs + " each" * (len(groups) > 1)
     encoders = listed(group.encoder for group in groups)
-    return listed([exam_name(groups), encoders, devices, runs + " each" * (len(groups) > 1)])
+    return listed([exam_name(groups), encoders, devices, runs])
 
 
 def caveats(groups: Sequence[Group]) -> list[str]:

@@ -124,8 +124,9 @@ def plot_angles(
     ax = _axes(ax, results, title, "rank", "|cosine| with the relation's first axes")
     for rows, style in _series(results, table):
         ax.plot(_curve(rows, "cosines"), **style)
-        style.update(marker="", alpha=0.35, label="its control")
+        style.update(marker="", alpha=0.35, label=None)
         ax.plot(_curve(rows, "control"), **style)
+    ax.plot([], color="0.75", label="faint: each run's control")
     ax.set_ylim(0, 1.02)
     ax.legend(fontsize="small")
     return ax

@@ -8,12 +8,16 @@ from statistics import mean, stdev
 import pandas as pd
 
 from cre_nb.comparison import accuracy_table, published
+from cre_nb.encoder import DEFAULT_ENCODER
+from cre_nb.experiments import saved_runs
 from cre_nb.groups import group_runs
 from cre_nb.plots import plot_accuracy
-from cre_nb.results import Result, load_results
+from cre_nb.results import Result
 
 ROOT = Path(__file__).resolve().parents[1]
 PAPERS = ["Prototypes+ELI", "Class-wise decorrelation"]
+HEADLINE = ["joint", "gaussian-pair", "gaussian-axes", "gaussian", "decorrelation", "proto-eli"]
+ENCODERS = {"bert": DEFAULT_ENCODER, "minilm": "sentence-transformers/all-MiniLM-L6-v2"}
 
 
 def grid(rows: list[dict] | pd.DataFrame) -> str:
@@ -28,35 +32,30 @@ def grid(rows: list[dict] | pd.DataFrame) -> str:
 
 
 def headline_runs() -> list[Result]:
-    """The `gaussian` methods on FewRel, with their defaults."""
-    runs = load_results(ROOT / "results" / "fewrel")
-    ours = [r for r in runs if r.method.startswith("gaussian")]
-    return [r for r in ours if r.split == "test" and not r.overrides]
+    """The runs of `HEADLINE` on FewRel, with BERT-base and their defaults."""
+    runs = saved_runs("fewrel", DEFAULT_ENCODER, ROOT / "results")
+    return [run for run in runs if run.method in HEADLINE and not run.overrides]
 
 
 def headline() -> str:
     """Our T10 beside the two papers' and the best published."""
-    rows = [
-        {
-            "Method": f"`{group.label}`, {group.encoder}",
-            "T10": f"{group.accuracy()[0][-1]:.1f}",
-            "Source": f"measured: {len(group.runs)} of 5 task orders, {group.first.device}",
-        }
-        for group in group_runs(headline_runs())
-    ]
+    ours = accuracy_table(headline_runs(), with_published=False).cells()
+    ours["method"] = "`" + ours["method"] + "`"
+    ours["source"] = "measured: " + ours["runs"] + " of 5 task orders, " + ours["device"]
     theirs = published("fewrel")
-    for row in theirs[theirs["method"].isin(PAPERS) | (theirs.index == 0)].itertuples():
-        rows.append({"Method": row.method, "T10": row.T10, "Source": f"published: {row.source}"})
-    return grid(rows)
+    theirs = theirs[theirs["method"].isin(PAPERS) | (theirs.index == 0)]
+    rows = pd.concat([ours, theirs.assign(source="published: " + theirs["source"])])
+    return grid(rows[["method", "T10", "seconds", "sentences", "source"]])
 
 
-def runs_table(dataset: str) -> str:
-    """Every saved run on a data set."""
-    runs = load_results(ROOT / "results" / dataset)
+def runs_table(name: str) -> str:
+    """Every saved run on a data set with one encoder, named as in `fewrel/bert`."""
+    dataset, encoder = name.split("/")
+    runs = saved_runs(dataset, ENCODERS[encoder], ROOT / "results")
     cells, groups = accuracy_table(runs, with_published=False).cells(), group_runs(runs)
     cells["threads"] = [group.first.threads for group in groups]
     cells["peak GB"] = [f"{group.values('peak_bytes').max() / 1e9:.1f}" for group in groups]
-    names = ["method", "encoder", "runs", "T1", "T5", "T10", "macro F1", "sentences", "bytes"]
+    names = ["method", "runs", "T1", "T5", "T10", "macro F1", "sentences", "bytes"]
     return grid(cells[[*names, "device", "threads", "seconds", "peak GB"]])
 
 
