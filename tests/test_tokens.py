@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 from cre_nb.errors import InputError
 from cre_nb.example import Example
-from cre_nb.tokens import NAME_PIECES, Marker, window
+from cre_nb.tokens import NAME_PIECES, Marker, Pieces, window
 
 both_styles = pytest.mark.parametrize("style", ["prompt", "markers"])
 
@@ -96,3 +96,28 @@ def test_a_window_fits_and_cuts_context_before_entities(lengths, room):
     assert kept[4] == parts[4][: len(kept[4])]
     if lengths[1] + lengths[3] <= room:
         assert (kept[1], kept[3]) == (parts[1], parts[3])
+
+
+AWKWARD = "aB ,.'#-\t\n\0\u00a0\u200b\u3000\u0301éİΣς中文한\U0001f600\ufffd"
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(st.lists(st.text(AWKWARD, max_size=30), max_size=4))
+def test_pieces_are_the_tokenizers_own(tokenizer, texts):
+    whole = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
+    pieces = Pieces(tokenizer)
+    assert list(pieces(texts)) == whole == list(pieces(texts))
+
+
+def test_an_added_token_may_span_words(tiny):
+    tokenizer = AutoTokenizer.from_pretrained(tiny)
+    tokenizer.add_tokens(["ada founded"])
+    assert list(Pieces(tokenizer)(["ada founded"])) == [[len(tokenizer) - 1]]
+
+
+def test_remembered_words_are_bounded(tiny, monkeypatch):
+    monkeypatch.setattr("cre_nb.tokens._REMEMBERED", 20)
+    pieces = Pieces(AutoTokenizer.from_pretrained(tiny))
+    unread = [pieces([f"ada word{number}"]) for number in range(100)]
+    assert len(pieces.words) < 6
+    assert [next(ids) for ids in unread] == [next(pieces([f"ada word{n}"])) for n in range(100)]

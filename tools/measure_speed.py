@@ -2,7 +2,7 @@
 
 The baseline is transformers as its docs teach it: fp32, batches of 32 as they come, padded to the
 longest. Every case runs in a process of its own (Linux or macOS). The sentences come from
-Re-DocRED-40. Writes results/measurements/speed-SECTION.json.
+Re-DocRED-40, or FewRel for the GPU. Writes results/measurements/speed-SECTION.json.
 """
 
 import csv
@@ -27,6 +27,7 @@ from measuring import parse, record
 
 from cre_nb import Example, RelationExtractor, read
 from cre_nb.benchmark import Exam, peak_bytes
+from cre_nb.datasets import load_fewrel
 from cre_nb.encoder import load_pretrained
 from cre_nb.hardware import find_device
 from cre_nb.method import find_method, methods
@@ -150,7 +151,7 @@ def first_month(name: str, device: str, folder: Path) -> Case:
     yield "save", 1000, lambda: model.save(folder / "model")
 
 
-def using(device: str, folder: Path, rows: list[Example]) -> Case:
+def using(device: str, folder: Path, rows: list[Example], others: list[Example]) -> Case:
     """A saved model."""
     yield "load", 1000, lambda: RelationExtractor.load(folder / "model", device)
     model, text = (
@@ -159,7 +160,7 @@ def using(device: str, folder: Path, rows: list[Example]) -> Case:
     )
     yield "one prediction", 1, lambda: model.predict(rows[:1])
     yield "predict", len(rows), lambda: model.predict(rows)
-    yield "tokenise", 20 * len(rows), lambda: model.method.tokenize(rows * 20)
+    yield "tokenise", len(others), lambda: model.method.tokenize(others)
     model.extract("Ada founded Acme.")
     yield "extract (rows are sentences)", 20, lambda: model.extract(text)
     yield "learn more rows", 100, lambda: model.learn(folder / "more.csv")
@@ -176,7 +177,7 @@ def model_section(folder: Path, rows: list[Example], options: Namespace) -> list
     model, device = folder / "model", ("--device", options.device)
     lines = python(first_month, options.encoder, options.device, folder)
     lines += python(baseline, options.encoder, options.device, many[: len(many) // 4], False)
-    lines += python(using, options.device, folder, many)
+    lines += python(using, options.device, folder, many, rows[2100:])
     lines += command("predict", 100, "predict", model, more, *device)
     lines += command("predict", 1000, "predict", model, first, *device)
     lines += command(
@@ -202,12 +203,14 @@ def throughput(name: str, device: str, folder: Path, rows: list[Example], count:
     model = RelationExtractor(encoder=name, device=device, adapt=False)
     model.learn(rows)
     model.save(folder / "model")
-    many = [row.unlabelled() for row in itertools.islice(itertools.cycle(rows), count)]
+    many = [row.unlabelled() for row in random.Random(0).sample(load_fewrel(), count)]
     path, tokens = write(folder / "many.csv", many), model.method.tokenize(many)
     yield "load", len(rows), lambda: RelationExtractor.load(folder / "model", device)
     yield "one prediction", 1, lambda: model.predict(many[:1])
-    yield "predict a CSV file", count, lambda: deque(model.stream(path), maxlen=0)
-    yield "predict a list", count, lambda: model.predict(many)
+    # Each gets a model that has not met these words.
+    first, second = (RelationExtractor.load(folder / "model", device) for _ in range(2))
+    yield "predict a CSV file", count, lambda: deque(first.stream(path), maxlen=0)
+    yield "predict a list", count, lambda: second.predict(many)
     yield "encode alone", count, lambda: model.method.features(tokens).sum().item()
     yield from baseline(name, device, many[: count // 8], train=False)
 
@@ -219,7 +222,8 @@ def gpu_section(folder: Path, rows: list[Example], options: Namespace) -> list[d
 
 def training(name: str, device: str, rows: list[Example]) -> Case:
     """One method's whole work on two small tasks."""
-    method = find_method(name)(SMALL, device=device, epochs=1)
+    adapt = {"adapt": True} if name.startswith("gaussian") else {}  # by default, too few rows
+    method = find_method(name)(SMALL, device=device, epochs=1, **adapt)
     names = sorted({str(row.relation) for row in rows})[:4]
     groups = [[row for row in rows if row.relation == relation][:25] for relation in names]
     tasks = [groups[0] + groups[1], groups[2] + groups[3]]
