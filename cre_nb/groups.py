@@ -152,8 +152,8 @@ def conditions(groups: Sequence[Group]) -> str:
     return listed([exam_name(groups), encoders, devices, runs])
 
 
-def caveats(groups: Sequence[Group]) -> list[str]:
-    """A note for each way in which `groups` were not run alike."""
+def caveats(groups: Sequence[Group], times: bool = True) -> list[str]:
+    """A note for each way in which `groups` were not run alike; `times` if those are shown."""
     aspects: dict[str, Callable[[Group], Any]] = {
         "Batch sizes": lambda group: _settings(group.first).get("batch_size") or "automatic",
         "Memory sizes": lambda group: _settings(group.first).get("memory"),
@@ -164,7 +164,7 @@ def caveats(groups: Sequence[Group]) -> list[str]:
         if len(kinds := split_by([g for g in groups if value(g) is not None], value)) > 1:
             parts = [f"{value(kind[0])} for {listed(g.label for g in kind)}" for kind in kinds]
             notes.append(f"{name} differ: {'; '.join(parts)}.")
-    if untimed := listed(group.label for group in groups if np.isnan(group.seconds())):
+    if untimed := listed(g.label for g in groups if times and np.isnan(g.seconds())):
         why = "the runs shared their device, or differ in device or in tasks scored"
         notes.append(f"No mean time for {untimed}: {why}.")
     return notes
