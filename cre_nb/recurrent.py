@@ -9,6 +9,7 @@ __all__ = ['BiLSTM', 'RecurrentEncoder', 'spoken_names', 'RecurrentSettings', 'R
 import logging
 import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from .batches import Batch
 from .datasets import relation_names
 from .encoder import Encoder
 from .errors import InputError
-from .hardware import Hardware
+from .hardware import Hardware, fastest_dtype
 from .heads import PublishedSettings
 from .labels import readable
 from .method import Method
@@ -38,7 +39,9 @@ class BiLSTM(nn.Module):
         """(steps, rows, width) vectors, padded at the end, to (rows, 2 x hidden), in fp32."""
         last, steps = lengths[None, :, None] - 1, torch.arange(len(vectors), device=lengths.device)
         mirrored = vectors.gather(0, (last - steps[:, None, None]).clamp(min=0).expand_as(vectors))
-        with torch.autocast("cuda", enabled=False):  # cuDNN may pick fp16, with no loss scaling
+        device, dtype = vectors.device, torch.get_autocast_dtype("cpu")
+        native = device.type == "cpu" and dtype == fastest_dtype(device)
+        with nullcontext() if native else torch.autocast(device.type, enabled=False):
             both = [self.onward(vectors)[0], self.back(mirrored)[0]]
         at = last.expand(-1, -1, self.onward.hidden_size)
         return torch.cat([states.gather(0, at)[0] for states in both], dim=1).float()

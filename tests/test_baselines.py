@@ -43,9 +43,10 @@ def watch(method):
     return calls
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("name", [*BERT, "emar", "ea-emr", "cml"])
-def test_learns_a_lone_first_relation_in_16_bits_and_keeps_within_its_memory(name):
-    method = make(name, precision="bf16", epochs=1, memory=2)
+def test_learns_a_lone_first_relation_in_16_bits_and_keeps_within_its_memory(name, precision):
+    method = make(name, precision=precision, epochs=1, memory=2)
     for task in (["founded"], ["leads", "founded"]):
         method.learn(toy_examples(task, 5))
     scores = method.scores(toy_examples(["leads"], 3, seed=1))

@@ -146,7 +146,11 @@ def test_ablations_are_told_apart_and_orders_averaged(made_up):
         replace(made_up, seed=s, settings={"mu": mu, "lr": 1}) for mu in (0, 1) for s in (1, 2)
     ]
     ax = plot_angles(results, ax=Figure().subplots())
-    assert [line.get_label() for line in ax.lines[::2]] == ["m (mu=0)", "m (mu=1)"]
+    assert ax.get_legend_handles_labels()[1] == [
+        "m (mu=0)",
+        "m (mu=1)",
+        "faint: each run's control",
+    ]
     assert ax.lines[0].get_ydata().tolist() == [0.9, 0.8, 0.7, 0.1]
     assert ax.lines[1].get_ydata().tolist() == [0.8, 0.6, 0.4, 0.2]
     assert "2 runs each" in ax.get_title()
