@@ -12,7 +12,6 @@ import io
 import json
 import logging
 import os
-import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from importlib import resources
@@ -22,7 +21,7 @@ from typing import NamedTuple
 
 from .errors import InputError
 from .example import Example
-from .files import pieces
+from .files import pieces, whole_file
 from .markers import untag
 from .readers import BadRow, scan
 
@@ -142,10 +141,8 @@ def fetch(name: str) -> Path:
         logging.getLogger("cre_nb").info("Downloading %s", name)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-                partial = Path(scratch, path.name)
-                partial.write_bytes(_download(DOWNLOADS[name]))
-                partial.replace(path)
+            with whole_file(path) as file:
+                file.buffer.write(_download(DOWNLOADS[name]))
         except (LookupError, OSError, TypeError, ValueError) as error:
             reason = str(error) if type(error) is ValueError else type(error).__name__
             raise InputError(

@@ -13,6 +13,7 @@ import io
 import json
 import os
 import re
+import shutil
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -216,9 +217,16 @@ def json_records(lines: Iterator[str], grouped: bool) -> Iterator[tuple[int, int
 @contextmanager
 def whole_file(path: Path) -> Iterator[TextIO]:
     """Open `path` to write UTF-8 text. It appears only if the block ends without an error."""
+    if path.exists() and not path.is_file():
+        with path.open("w", encoding="utf-8", newline="") as file:
+            yield file
+        return
+    path = Path(os.path.realpath(path))
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("w", encoding="utf-8", newline="") as file:
+            if path.exists():
+                shutil.copymode(path, partial)
             yield file
         partial.replace(path)
     finally:
