@@ -73,8 +73,9 @@ class Table:
         return "\n".join([wrapped(self.title), grid, *map(wrapped, self.notes)])
 
     def _repr_html_(self) -> str:
-        grid = self.cells().to_html(index=False, border=0)
-        grid = re.sub(r"<td>(?=[^<]{0,28}<)", '<td style="white-space: nowrap">', grid)  # if short
+        # Short cells keep to one line, but a spread drops below its mean if the table is too wide.
+        grid = self.cells().to_html(index=False, border=0).replace("± ", "±&nbsp;")
+        grid = re.sub(r"<td>(?=[^<±]{0,28}<)", '<td style="white-space: nowrap">', grid)
         notes = "".join(f"<br><small>{html.escape(note)}</small>" for note in self.notes)
         body = f"<b>{html.escape(self.title)}</b>{grid}{notes}"
         return f'<div class="tex2jax_ignore mathjax_ignore" style="overflow-x: auto">{body}</div>'

@@ -175,10 +175,13 @@ def plot_confusions(
     if not all(result.confusion for result in group.runs):
         raise InputError(f"Some runs of {group.label} recorded no confusions.")
     rows = most_confused(group.runs, top, names).frame
-    x, y = "Share of the true relation's rows (%)", "True → predicted"
+    x, y = "Rows over all runs (and their share of the true relation's)", "True → predicted"
     ax = _axes(ax, f"Commonest mistakes: {group.label}", [group], x, y)
     pairs = zip(rows["true"], rows["predicted"], strict=True)
-    ax.barh(range(len(rows)), rows["percent"], color=colour(group.first.method))
+    bars = ax.barh(range(len(rows)), rows["rows"], color=colour(group.first.method))
+    ax.bar_label(bars, [f"({share:.0f}%)" for share in rows["percent"]], padding=3, size="small")
+    ax.locator_params("x", integer=True)
+    ax.margins(x=0.12)  # room for the shares
     ax.set_yticks(range(len(rows)), [_text(f"{a} → {b}", 45) for a, b in pairs], size="small")
     ax.invert_yaxis()
     return ax

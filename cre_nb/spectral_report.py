@@ -190,5 +190,5 @@ def plot_rank_forgetting(results: Sequence[Result], ax: Axes | None = None) -> A
         style.update(linestyle="", label=label, fillstyle=fill, markersize=5)
         ax.plot(rows.effective_rank, rows.forgetting, **style)
     ax.margins(y=0.25)  # room for the legend
-    ax.legend(fontsize="small")
+    ax.legend(fontsize="small", loc="lower right")
     return ax
