@@ -116,7 +116,7 @@ def paired_differences(results: Iterable[Result], baseline: str = "gaussian") ->
     ]
     frame = pd.DataFrame(rows, columns=["method", "encoder", "orders", "difference", "low", "high"])
     note = "Paired by task order. Low to high is the 95% interval, which needs two shared orders."
-    title = f"Final accuracy minus that of {baseline}, in points: {exam_name(groups)}"
+    title = f"Final accuracy minus that of {baseline}, in points: {conditions(groups)}"
     return Table(title, frame, [note, *caveats(groups, times=False)])
 
 # %% ../nbs/72_comparison.ipynb #b5c641eb
