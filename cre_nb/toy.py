@@ -6,12 +6,14 @@
 __all__ = ['TAILS', 'toy_examples', 'toy_tasks', 'toy_dataset', 'tiny_encoder']
 
 # %% ../nbs/21_toy.ipynb #fa32a4f8
+import os
 import random
 import string
 from collections.abc import Sequence
 from functools import cache
 from tempfile import TemporaryDirectory
 
+import torch
 import transformers
 
 from .example import Example
@@ -85,3 +87,7 @@ def _tiny_folder() -> TemporaryDirectory:
 def tiny_encoder() -> str:
     """The folder of a tiny BERT with random weights, made on first use."""
     return _tiny_folder().name
+
+# %% ../nbs/21_toy.ipynb #bfb8464b
+if os.environ.get("IN_TEST"):
+    torch.set_num_threads(1)
