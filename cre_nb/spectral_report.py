@@ -189,6 +189,5 @@ def plot_rank_forgetting(results: Sequence[Result], ax: Axes | None = None) -> A
         fill = "full" if style["linestyle"] == "-" else "none"  # a variant has its method's colour
         style.update(linestyle="", label=label, fillstyle=fill, markersize=5)
         ax.plot(rows.effective_rank, rows.forgetting, **style)
-    ax.margins(y=0.25)  # room for the legend
-    ax.legend(fontsize="small", loc="lower right")
+    ax.legend(fontsize="small", loc="upper center", bbox_to_anchor=(0.5, -0.18), frameon=False)
     return ax
