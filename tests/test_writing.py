@@ -39,3 +39,11 @@ def test_a_private_file_is_private_during_the_writing_and_after(tmp_path):
 def test_a_folder_is_refused_before_any_work(tmp_path):
     with pytest.raises(IsADirectoryError), whole_file(tmp_path):
         pytest.fail("the block ran")
+
+
+def test_two_writers_in_one_process_each_finish_a_whole_file(tmp_path):
+    with whole_file(path := tmp_path / "answers.csv") as file:
+        file.write("slow")
+        write(path)
+        assert path.read_text() == "new"
+    assert path.read_text() == "slow"
