@@ -261,7 +261,7 @@ class Example:
 
     def unlabelled(self) -> "Example":
         """The same pair without its relation."""
-        return self.labelled(None)
+        return self._with(self.head, self.tail, None, self.types)
 
     def exchanged(self) -> "Example":
         """The same sentence with head and tail exchanged, and so with no known relation."""
@@ -276,7 +276,7 @@ class Example:
 
     def to_dict(self) -> dict:
         """The text, spans and relation as plain JSON values."""
-        head, tail = self.head._asdict(), self.tail._asdict()
+        head, tail = [{"start": a, "end": b, "text": name} for a, b, name in (self.head, self.tail)]
         return {"text": self.text, "head": head, "tail": tail, "relation": self.relation}
 
     @classmethod
@@ -288,10 +288,16 @@ class Example:
 _SETTERS = [getattr(Example, name).__set__ for name in Example.__slots__]
 
 
-def _fill(example: Example, *values: Any) -> Example:
-    for setter, value in zip(_SETTERS, values, strict=True):
-        setter(example, value)
-    return example
+def _fill(row: Example, *values: Any) -> Example:
+    text, head, tail, relation, types, id, extra = _SETTERS  # a loop takes three times as long
+    text(row, values[0])
+    head(row, values[1])
+    tail(row, values[2])
+    relation(row, values[3])
+    types(row, values[4])
+    id(row, values[5])
+    extra(row, values[6])
+    return row
 
 # %% ../nbs/1_data/2_example.ipynb #8d8aa6cf
 def label_key(name: str) -> str:

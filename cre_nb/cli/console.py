@@ -111,7 +111,7 @@ def import_libraries() -> None:
     """Import torch and transformers. The garbage collector never looks at what they make."""
     from unittest.mock import patch
 
-    from cre_nb.extractor.blocks import uncollected
+    from cre_nb.readers import uncollected
 
     with uncollected():
         import_module("cre_nb.extractor.model")

@@ -15,11 +15,11 @@ import torch
 from .. import ranks
 from ..errors import InputError
 from ..example import Example
-from .blocks import chunks, uncollected
+from .blocks import chunks
 from .evaluation import Prediction
 from .knowledge import Knowledge, probabilities
 from .schema import allowed
-from ..readers import BadRow
+from ..readers import BadRow, uncollected
 
 # %% ../../nbs/7_extractor/10_answers.ipynb #72e889dd
 def chunk_size(known: Knowledge) -> int:

@@ -54,7 +54,7 @@ class Judged(NamedTuple):
     @property
     def named(self) -> np.ndarray:
         """The scores without that column."""
-        return self.scores[:, ~self.negative]
+        return self.scores[:, ~self.negative] if self.negative.any() else self.scores
 
     def evidence(self) -> np.ndarray:
         """(rows, 1 + k): the margin over the runner-up, and the familiarity."""
@@ -103,6 +103,8 @@ def best_threshold(scores: np.ndarray, right: np.ndarray, weight: np.ndarray, tr
 # %% ../../nbs/7_extractor/04a_calibration.ipynb #4ae48d38
 def temperature(scores: np.ndarray, truth: np.ndarray) -> float:
     """The softmax temperature under which `truth` is likeliest, if one label in 50 is arbitrary."""
+    step = -(-scores.size // 2**21)  # a sample is enough for one number
+    scores, truth = scores[::step], truth[::step]
     behind = scores.max(1, keepdims=True) - scores
 
     def likelihood(tried: float) -> float:

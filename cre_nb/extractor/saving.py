@@ -17,7 +17,6 @@ from safetensors.torch import load_file, save_file
 from ..errors import InputError
 from ..example import Example
 from .adjustment import Adjustment
-from .blocks import uncollected
 from .calibration import Calibration
 from .holdout import Held, Holdout, decoy
 from .knowledge import Knowledge
@@ -26,6 +25,7 @@ from .storage import Revision, commit, read
 from ..learning.method import Method
 from ..learning.plugins import methods
 from ..learning.state import load_method, save_method
+from ..readers import uncollected
 
 # %% ../../nbs/7_extractor/08_saving.ipynb #8f078cf5
 def save_knowledge(

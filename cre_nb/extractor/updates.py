@@ -44,6 +44,7 @@ class Changes:
     added: Counter[str] = field(default_factory=Counter)  # rows, by class
     removed: int = 0
     correcting: bool = False
+    labels: dict[int, tuple[str, ...]] = field(default_factory=dict)  # added, by the pair's hash
     notes: Counter[str] = field(default_factory=Counter)  # each with how many rows it concerns
 
 
@@ -58,30 +59,27 @@ def _together(kind: str, others: Iterable[str]) -> Tallies:
     return Counter((a, "with", b) for other in named for a, b in permutations((kind, other)))
 
 
-def _unseen(known: Knowledge, examples: Sequence[Example], done: Changes) -> list[Example]:
-    """The examples that are new, labelled by class; they are entered in `known`."""
-    schema, earlier, fresh = known.schema, bool(known.seen), []
+def _unseen(
+    old: Knowledge, known: Knowledge, examples: Sequence[Example], done: Changes
+) -> list[Example]:
+    """The examples that are new, labelled by class; they are entered in `known`, `old`'s copy."""
+    schema, fresh = known.schema, []
     classes = {
         label: schema.class_of(label) for label in dict.fromkeys(str(e.relation) for e in examples)
     }
-    labels: dict[tuple, list[str]] = defaultdict(list)
     for example in examples:
-        kind, here = (
-            classes[str(example.relation)],
-            labels[example.text, example.head, example.tail],
-        )
-        had, unlinked = (
-            _classes_of(known, example) if earlier else here,
-            isinstance(example.relation, Unlinked),
-        )
+        kind, unlinked = classes[str(example.relation)], isinstance(example.relation, Unlinked)
+        here = done.labels.get(pair := hash((example.text, example.head, example.tail)), ())
+        earlier = _classes_of(old, example) if old.seen else []
+        had = [*earlier, *here]
         if had and (unlinked or schema.names[kind] in map(schema.names.get, had)):
             done.notes["Skipped {} that were repeats or already learned."] += 1
             continue
-        if set(had).difference(here) and not done.correcting:
+        if earlier and not done.correcting:
             done.notes["Gave a second label to pairs in {}. To replace a label, use correct."] += 1
         known.tallies.update(_together(kind, had))
         known.seen.add(row_key(example, kind))
-        here.append(kind)
+        done.labels[pair] = (*here, kind)
         fresh.append(
             example
             if example.relation == kind
@@ -136,12 +134,12 @@ def _take(known: Knowledge, fresh: list[Example], least: int = 10) -> None:
 
 # %% ../../nbs/7_extractor/07b_updates.ipynb #f697bee4
 def _learn(
-    known: Knowledge, blocks: Iterable[Sequence[Example]], done: Changes
+    old: Knowledge, known: Knowledge, blocks: Iterable[Sequence[Example]], done: Changes
 ) -> Knowledge | None:
-    """Learn every block. Returns the trial, if there was one."""
+    """Have `old`'s copy learn every block. Returns the trial, if there was one."""
     trial = None
     for examples in blocks:
-        if not (fresh := _unseen(known, examples, done)):
+        if not (fresh := _unseen(old, known, examples, done)):
             continue
         small = 3 <= max(Counter(row.relation for row in fresh).values()) < 10
         if small and not (known.method.forgets or known.holdout.rows):
@@ -305,7 +303,7 @@ def updated(
         _can_forget(old.method)
         old.method.ready()
         wrong += _wrong(new, examples, correct, done)
-    trial = _learn(new, learn, done)
+    trial = _learn(old, new, learn, done)
     if wrong:
         absorb(new)
         _remove(new, list(dict.fromkeys(wrong)))

@@ -22,8 +22,11 @@ class Inverse(NamedTuple):
     def without(self, rows: Tensor) -> "Inverse":
         """The inverse, with the same ridge, had the centred `rows` never been added."""
         solved = self.solve(rows.T)
-        rest = torch.eye(len(rows)).to(rows) - rows @ solved
-        mix = solved @ torch.linalg.inv(rest)
+        eye = torch.eye(min(rows.shape)).to(rows)
+        if len(rows) == len(eye):
+            mix = solved @ torch.linalg.inv(eye - rows @ solved)
+        else:
+            mix = torch.linalg.inv(eye - solved @ rows) @ solved
         return Inverse(lambda right: self.solve(right) + mix @ (solved.T @ right), self.ridge)
 
 # %% ../../../nbs/5_methods/gaussian/2_scatter.ipynb #71b600a2
