@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['HOST', 'DOWNLOADS', 'load_sample', 'derive_redocred40', 'Download', 'fetch', 'load_fewrel', 'load_redocred40',
-           'load_semeval', 'load_redocred', 'relation_names', 'relation_descriptions', 'load_few_shot',
+           'load_semeval', 'load_redocred', 'relation_names', 'relation_descriptions', 'spoken_names', 'load_few_shot',
            'few_shot_tasks', 'tacred_relations', 'load_tacred']
 
 # %% ../nbs/1_data/5_datasets.ipynb #ce7e5dfb
@@ -14,8 +14,9 @@ import io
 import json
 import logging
 import os
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib import resources
 from itertools import product
 from pathlib import Path
@@ -24,7 +25,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from .errors import InputError
-from .example import Example
+from .example import Example, readable
 from .output import whole_file
 from .readers import BadRow, scan
 from .readers.corpora import from_tokens, untag
@@ -258,6 +259,17 @@ def relation_names() -> dict[str, str]:
 def relation_descriptions() -> dict[str, str]:
     """Wikidata's description of each relation id, from FewRel's list."""
     return {key: x[1] for key, x in _parsed("fewrel/pid2name.json", json.loads).items()}
+
+# %% ../nbs/1_data/5_datasets.ipynb #576b8b14
+def spoken_names(labels: Sequence[str]) -> list[str]:
+    """Each label as words. Without the list, Wikidata ids stay as they are, with a warning."""
+    known: dict[str, str] = {}
+    if any(re.fullmatch(r"P\d+", label) for label in labels):
+        try:
+            known = relation_names()
+        except InputError as error:
+            logging.getLogger("cre_nb").warning("Using the labels as their own names. %s", error)
+    return [known.get(label) or readable(label) for label in labels]
 
 # %% ../nbs/1_data/5_datasets.ipynb #0557a169
 def _few_shot_relations() -> dict[int, str]:

@@ -121,7 +121,7 @@ def plan() -> list[Experiment]:
         *main(["rp-cre"], ["fewrel"]),
         *(
             Experiment("ingredients", "fewrel", "gaussian", {"sketch": k})
-            for k in (3072, 1536, 768)
+            for k in (3072, 1280, 768)
         ),
         *main(_OURS + _PAPERS, every),
         *main(_OTHERS + _BILSTMS, every, orders=1),

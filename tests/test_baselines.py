@@ -303,12 +303,10 @@ def test_wikidata_names_are_looked_up_once_and_saved(tmp_path, monkeypatch, capl
     def offline():
         raise InputError("Could not download the list.")
 
-    monkeypatch.setattr(
-        "cre_nb.methods.baselines.bilstm.relation_names", lambda: {"P112": "founded"}
-    )
+    monkeypatch.setattr("cre_nb.datasets.relation_names", lambda: {"P112": "founded"})
     method = make("ea-emr", epochs=1)
     method.learn([Example("Ada founded Acme", "Ada", "Acme", "P112")])
-    monkeypatch.setattr("cre_nb.methods.baselines.bilstm.relation_names", offline)
+    monkeypatch.setattr("cre_nb.datasets.relation_names", offline)
     loaded = reloaded(method, tmp_path)
     loaded.learn([Example("Bo left Riga", "Bo", "Riga", "LeftToday")])
     assert not caplog.records

@@ -21,7 +21,8 @@ def test_the_queue_has_every_method_on_five_orders_with_valid_settings(tmp_path)
         if experiment.part == "fewrel":
             seeds.setdefault(experiment.method, []).append(seed)
     built_in = [name for name, kind in methods().items() if kind.__module__.startswith("cre_nb.")]
-    assert seeds == {name: list(SEEDS) for name in built_in if name != "one-pass"}  # for open text
+    elsewhere = ("one-pass", "gaussian-names")  # for open text, and for five rows a relation
+    assert seeds == {name: list(SEEDS) for name in built_in if name not in elsewhere}
 
 
 def test_the_papers_come_first(tmp_path):

@@ -56,7 +56,9 @@ def test_an_update_shows_what_got_worse_and_why(model):
     assert update.relations["leads"].after == 100
 
 
-@pytest.mark.parametrize("method", ["gaussian", "gaussian-axes", "gaussian-drift"])
+@pytest.mark.parametrize(
+    "method", ["gaussian", "gaussian-axes", "gaussian-drift", "gaussian-names"]
+)
 def test_small_relations_are_fitted_whole_and_still_calibrated(method, tiny):
     model, data = RelationExtractor(method, tiny), rows("founded", "leads", "owns", each=5)
     model.learn(data)

@@ -9,11 +9,13 @@ import torch
 from scipy.stats import multivariate_normal
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
+from cre_nb import Example
 from cre_nb.extractor.adjustment import fit_guards
 from cre_nb.learning.loop import snapshot
 from cre_nb.methods.gaussian.axes import Quadratic
 from cre_nb.methods.gaussian.expansion import random_signs
 from cre_nb.methods.gaussian.frozen import Gaussian
+from cre_nb.methods.gaussian.names import GaussianNames
 from cre_nb.methods.gaussian.sketch import Sketch
 from cre_nb.methods.gaussian.statistics import Discriminant, Scatter
 from cre_nb.toy import TAILS, toy_examples, toy_tasks
@@ -183,3 +185,18 @@ def test_one_or_two_rows_must_win_by_cantellis_bound_and_more_by_students(rows, 
     scores = np.stack([np.zeros(100), gaps], axis=1)
     found = fit_guards(scores, np.zeros(100, dtype=int), np.array([100, rows]))
     assert found == [(1, 0, pytest.approx(reach * (101 / 99) ** 0.5, abs=0.005))]
+
+
+def test_a_name_counts_as_two_rows_and_a_negative_label_as_none(tiny):
+    method = GaussianNames(tiny, device="cpu", precision="fp32", correction=0)
+    texts = {"worksFor": "Ada joined Acme today", "no_relation": "Ada never saw Acme"}
+    rows = [Example(text, "Ada", "Acme", label) for label, text in texts.items()]
+    method.learn(rows)
+    stated = Example("Ada works for Acme", "Ada", "Acme")
+    works, nothing, name = method.expansion(method.features([*rows, stated]))
+    method.ready()
+    # With one row each there is no scatter, so a score falls with the plain squared distance.
+    means = torch.stack([(works + 2 * name) / 3, nothing])
+    first, second = method.discriminant(means.mean(0)).tolist()
+    assert first == pytest.approx(second, abs=1e-3 * float((works - nothing).square().sum()))
+    assert method.predict([stated]) == ["worksFor"]

@@ -33,6 +33,7 @@ from cre_nb.encoder.hardware import find_device
 from cre_nb.encoder.transformer import load_pretrained
 from cre_nb.extractor.crossre import load_crossre
 from cre_nb.learning.plugins import find_method, methods
+from cre_nb.methods.gaussian.frozen import chunks_of
 from cre_nb.protocol import load_dataset
 from cre_nb.spectral import SpectralProbe
 from cre_nb.toy import TAILS, tiny_encoder, toy_examples
@@ -288,6 +289,16 @@ def files_section(folder: Path, rows: list[Example], options: Namespace) -> list
     return lines + command("report on results/", 0, "report", "results", "--out", folder / "report")
 
 
+def around_the_encoder(model: Path, device: str, path: Path, count: int) -> Case:
+    """On one thread. The first case less the second is reading, tokenising and answering."""
+    torch.set_num_threads(1)
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    loaded = RelationExtractor.load(model, device)
+    yield "predict a CSV file, one thread", count, lambda: deque(loaded.stream(path), maxlen=0)
+    parts = [loaded.method.tokenize(chunk) for chunk in chunks_of(read(path))]
+    yield "encode and score alone, one thread", count, lambda: [*map(loaded.method.scores, parts)]
+
+
 def growth_section(folder: Path, rows: list[Example], options: Namespace) -> list[dict]:
     """Toy rows and the tiny encoder, so that everything but the encoder is what is timed."""
     lines, device = [], ("--device", options.device)
@@ -314,6 +325,7 @@ def growth_section(folder: Path, rows: list[Example], options: Namespace) -> lis
         )
         if count == 33_600:
             lines += command(f"predict, {what}", count, "predict", model, path, "--json", *device)
+    lines += python(around_the_encoder, model, options.device, path, count)
     path = write(folder / "rows.csv", generated(10**6, relations))
     return lines + command(f"predict, {what}", 10**6, "predict", model, path, "--json", *device)
 

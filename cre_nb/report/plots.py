@@ -31,6 +31,7 @@ COLOURS = {
     "gaussian-axes": "#1fa83a",
     "gaussian-drift": "#ff8c00",
     "gaussian-pair": "#8a1fc4",
+    "gaussian-names": "#5b6f8c",
     "finetune": "#e3201b",
     "replay": "#e6c700",
     "joint": "#000000",
