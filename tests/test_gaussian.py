@@ -195,8 +195,7 @@ def test_a_name_counts_as_two_rows_and_a_negative_label_as_none(tiny):
     stated = Example("Ada works for Acme", "Ada", "Acme")
     works, nothing, name = method.expansion(method.features([*rows, stated]))
     method.ready()
-    # With one row each there is no scatter, so a score falls with the plain squared distance.
+    # One row each leaves no scatter, so the variance is the ridge of 1 over two rows.
     means = torch.stack([(works + 2 * name) / 3, nothing])
-    first, second = method.discriminant(means.mean(0)).tolist()
-    assert first == pytest.approx(second, abs=1e-3 * float((works - nothing).square().sum()))
-    assert method.predict([stated]) == ["worksFor"]
+    scores, squared = method.discriminant(means), float((means[0] - means[1]).square().sum())
+    assert (scores[:, 0] - scores[:, 1]).tolist() == pytest.approx([squared, -squared], rel=0.01)
