@@ -45,6 +45,7 @@ def record(name: str, options: argparse.Namespace, figures: dict) -> None:
         "command": " ".join(["python", f"tools/{Path(sys.argv[0]).name}", *sys.argv[1:]]),
         "encoder": options.encoder,
         "device": figures.get("device") or device_name(options.device),
+        "CPU instructions": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
         "torch": torch.__version__,
     }
