@@ -289,14 +289,19 @@ def files_section(folder: Path, rows: list[Example], options: Namespace) -> list
     return lines + command("report on results/", 0, "report", "results", "--out", folder / "report")
 
 
-def around_the_encoder(model: Path, device: str, path: Path, count: int) -> Case:
-    """On one thread. The first case less the second is reading, tokenising and answering."""
-    torch.set_num_threads(1)
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    loaded = RelationExtractor.load(model, device)
-    yield "predict a CSV file, one thread", count, lambda: deque(loaded.stream(path), maxlen=0)
-    parts = [loaded.method.tokenize(chunk) for chunk in chunks_of(read(path))]
-    yield "encode and score alone, one thread", count, lambda: [*map(loaded.method.scores, parts)]
+def around_the_encoder(device: str, path: Path, count: int) -> Case:
+    """The first case less the second is reading, tokenising and answering."""
+    model = RelationExtractor(encoder=tiny_encoder(), device=device, adapt=False)
+    model.learn(list(generated(3360, 80)))
+    yield "predict a CSV file", count, lambda: deque(model.stream(path), maxlen=0)
+    parts = [model.method.tokenize(chunk) for chunk in chunks_of(read(path))]
+    yield "encode and score alone", count, lambda: [*map(model.method.scores, parts)]
+
+
+def host_section(folder: Path, rows: list[Example], options: Namespace) -> list[dict]:
+    """The work that a GPU has to wait for, on toy rows."""
+    path = write(folder / "rows.csv", generated(options.rows, 80))
+    return python(around_the_encoder, options.device, path, options.rows)
 
 
 def growth_section(folder: Path, rows: list[Example], options: Namespace) -> list[dict]:
@@ -325,7 +330,6 @@ def growth_section(folder: Path, rows: list[Example], options: Namespace) -> lis
         )
         if count == 33_600:
             lines += command(f"predict, {what}", count, "predict", model, path, "--json", *device)
-    lines += python(around_the_encoder, model, options.device, path, count)
     path = write(folder / "rows.csv", generated(10**6, relations))
     return lines + command(f"predict, {what}", 10**6, "predict", model, path, "--json", *device)
 
@@ -336,9 +340,10 @@ if __name__ == "__main__":
         "model": model_section,
         "training": training_section,
         "growth": growth_section,
+        "host": host_section,
         "gpu": gpu_section,
     }
-    usual = "files,model,training,growth"
+    usual = "files,model,training,growth,host"
     options = parse(__doc__, encoder="google-bert/bert-base-uncased", sections=usual, rows=50_000)
     multiprocessing.set_forkserver_preload(
         ["__main__", transformers.BertModel.__module__, "sklearn.cluster"]
@@ -352,6 +357,7 @@ if __name__ == "__main__":
         "gpu": options.encoder,
         "training": SMALL,
         "growth": "tiny, random",
+        "host": "tiny, random",
     }
     for section in options.sections.split(","):
         with TemporaryDirectory() as folder:
